@@ -1,0 +1,3 @@
+from underrun.cli import main
+
+main()

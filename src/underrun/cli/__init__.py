@@ -1,0 +1,40 @@
+"""The command line: one thin module per command, imported only when it runs."""
+
+import importlib
+import sys
+
+import click
+
+from underrun import __version__
+from underrun.errors import UnderrunError
+
+COMMANDS = (
+    "demo", "serve", "run", "env", "status", "capture", "list", "show", "export", "analyze",
+    "compare", "doctor", "pause", "resume",
+)  # fmt: skip
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"underrun.cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="underrun")
+def group() -> None:
+    """Notices when a training job stops feeding its GPU, profiles it, and says why."""
+
+
+def main() -> None:
+    """The one place where errors become exit statuses."""
+    try:
+        group(prog_name="underrun")
+    except UnderrunError as error:
+        click.echo(f"underrun: {error}", err=True)
+        sys.exit(error.exit_status)

@@ -1,0 +1,13 @@
+"""Errors that a user is meant to read. Each message names the cause and the remedy."""
+
+
+class UnderrunError(Exception):
+    """Something could not be done. The command prints the message and exits with `exit_status`."""
+
+    exit_status = 1
+
+
+class UsageError(UnderrunError):
+    """The command line or the settings are wrong."""
+
+    exit_status = 2

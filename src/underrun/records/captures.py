@@ -1,0 +1,57 @@
+"""A capture and its verdict, as `capture`, `list` and `show` print them."""
+
+from typing import Literal
+
+from underrun.records import Record
+from underrun.records.jobs import Job
+
+Cause = Literal[
+    "input", "launch", "sync", "copy", "communication", "straggler", "checkpoint", "gc",
+    "compile", "warmup", "host", "hang", "memory_growth", "healthy", "inconclusive",
+]  # fmt: skip
+Trigger = Literal[
+    "low_utilization", "utilization_drop", "slowdown", "hang", "memory_growth", "manual", "alert"
+]
+
+
+class Verdict(Record, frozen=True, omit_defaults=True):
+    cause: Cause
+    summary: str
+    advice: str
+    rank: int | None = None
+    location: str | None = None
+    """`file:line in function`."""
+    node: str | None = None
+
+
+class CapturedProcess(Record, frozen=True):
+    """What one process gave to a capture."""
+
+    pid: int
+    rank: int | None = None
+    gpus: tuple[str, ...] = ()
+    """UUIDs."""
+    files: dict[str, str] = {}
+    """File names in the capture's directory, by kind: `trace`, `recording` or `memory`."""
+    first_step: int | None = None
+    steps: int = 0
+    """Whole steps in the trace."""
+    pause_s: float | None = None
+    """How long the capture held up the training thread, in all."""
+    note: str | None = None
+    """Why there is no trace, or how it falls short of what was asked."""
+
+
+class Capture(Record, frozen=True):
+    id: str
+    trigger: Trigger
+    state: Literal["recording", "done", "failed"]
+    reason: str
+    """Why it fired, or why it failed."""
+    created_at: float
+    """Seconds since the epoch."""
+    job: Job
+    pids: tuple[int, ...]
+    node: str
+    verdict: Verdict | None = None
+    processes: tuple[CapturedProcess, ...] = ()

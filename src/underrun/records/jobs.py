@@ -1,0 +1,32 @@
+"""Who a process is, and what it belongs to."""
+
+from typing import Literal
+
+from underrun.records import Record
+
+
+class Job(Record, frozen=True):
+    id: str
+    """The same on every node that the job spans."""
+    kind: Literal["slurm", "kubernetes", "launcher", "process"]
+    owner: str
+    """Whose it is, for access and quotas: `uid:1000`, `pod:<uid>` or `container:<id>`."""
+    user: str | None = None
+    account: str | None = None
+    namespace: str | None = None
+    workload: str | None = None
+    pod: str | None = None
+
+
+class Peer(Record, frozen=True):
+    """A process at the other end of the socket, as the kernel describes it."""
+
+    pid: int
+    uid: int
+    start_ticks: int
+    """When it started, in clock ticks since boot. With `pid`, this outlasts pid reuse."""
+    owner: str
+    administrator: bool
+
+    def may_see(self, job: Job) -> bool:
+        return self.administrator or self.owner == job.owner

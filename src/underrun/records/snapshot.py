@@ -1,0 +1,65 @@
+"""All that a scrape shows, at one instant."""
+
+from underrun.records import Record
+from underrun.records.captures import Cause, Trigger
+from underrun.records.jobs import Job
+from underrun.records.samples import GpuSample, HostSample, ProcessUsage, SourceState
+
+
+class Progress(Record, frozen=True):
+    """What an agent reports each second. Counters run from the process's first step."""
+
+    steps: int = 0
+    step_seconds: float = 0.0
+    """The sum of the timed steps, without evaluation passes."""
+    step_buckets: tuple[int, ...] = ()
+    """Timed steps per bucket of `protocol.STEP_BUCKETS_S`, then the overflow. Not cumulative."""
+    phase_seconds: dict[str, float] = {}
+    """By `protocol.PHASES`."""
+    samples: int | None = None
+    step_age_s: float | None = None
+    """Time since the last step ended."""
+    stalled_s: float | None = None
+    """Time since the last sign of progress, be it in a step, a validation pass or a checkpoint."""
+    evaluating: bool = False
+    gpu_allocated_bytes: int | None = None
+    """Held by live tensors."""
+    gpu_reserved_bytes: int | None = None
+    """Held by torch's allocator."""
+    step_quantiles_s: dict[str, float] = {}
+    """`p50`, `p90` and `p99` of recent steps."""
+
+
+class ProcessSnapshot(Record, frozen=True):
+    job_id: str
+    rank: int
+    """Its rank, or else the lowest number that is free in its job. Unique with `job_id`."""
+    progress: Progress
+    usage: ProcessUsage | None = None
+
+
+class Snapshot(Record, frozen=True):
+    sources: dict[str, SourceState] = {}
+    """`nvml` and `host`."""
+    driver_version: str | None = None
+    paused: bool = False
+    gpus: tuple[GpuSample, ...] = ()
+    host: HostSample | None = None
+    jobs: tuple[Job, ...] = ()
+    job_gpus: tuple[tuple[str, str], ...] = ()
+    """Pairs of a job's id and the UUID of a GPU that it holds."""
+    processes: tuple[ProcessSnapshot, ...] = ()
+    firings: dict[Trigger, int] = {}
+    """Episodes noticed, whether or not a capture followed."""
+    captures: dict[Trigger, int] = {}
+    """Captures that are done."""
+    failed_captures: dict[Trigger, int] = {}
+    verdicts: dict[Cause, int] = {}
+    capture_pause_seconds: float = 0.0
+    refusals: int = 0
+    """Peers' connections and messages that were refused."""
+    store_bytes: int | None = None
+    settings_ok: bool = True
+    """Whether the last load of the settings succeeded."""
+    last_cycle_at: float | None = None
+    """When the daemon's loop last ran, in seconds since the epoch."""
