@@ -1,0 +1,31 @@
+"""Small helpers that every test directory uses."""
+
+import os
+import shutil
+import socket
+import time
+
+import pytest
+
+
+def wait_until(condition, what="the condition", timeout_s=90):
+    """Polls until `condition()` is truthy, and returns that value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            pytest.fail(f"waited {timeout_s} s for {what}")
+        time.sleep(0.05)
+    return value
+
+
+def require_program(name):
+    """The path of a program. Without it the test is skipped, or in CI failed."""
+    if path := shutil.which(name):
+        return path
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
