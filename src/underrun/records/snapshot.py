@@ -38,6 +38,17 @@ class ProcessSnapshot(Record, frozen=True):
     usage: ProcessUsage | None = None
 
 
+class JobAccount(Record, frozen=True):
+    """A job's GPU time on this node. A GPU that jobs share is split evenly between them."""
+
+    job_id: str
+    allocated_gpu_seconds: float = 0.0
+    idle_gpu_seconds: float | None = None
+    """Absent until utilization has been read."""
+    idle_by_cause_gpu_seconds: dict[Cause, float] = {}
+    """The part of the idle time that a verdict explains."""
+
+
 class Snapshot(Record, frozen=True):
     sources: dict[str, SourceState] = {}
     """`nvml` and `host`."""
@@ -48,6 +59,7 @@ class Snapshot(Record, frozen=True):
     jobs: tuple[Job, ...] = ()
     job_gpus: tuple[tuple[str, str], ...] = ()
     """Pairs of a job's id and the UUID of a GPU that it holds."""
+    accounts: tuple[JobAccount, ...] = ()
     processes: tuple[ProcessSnapshot, ...] = ()
     firings: dict[Trigger, int] = {}
     """Episodes noticed, whether or not a capture followed."""
