@@ -1,0 +1,227 @@
+"""What the analysis of traces finds: all that `analyze`, `compare` and the reports show.
+
+These records are stored as JSON with each capture, so a field is only ever added, with a default.
+Decode them as `Analysis`. Times are microseconds; a `start_us` counts from the start of the window.
+Every name in them comes from a trace, and is the user's text.
+"""
+
+from typing import Literal
+
+from underrun.records import Record
+from underrun.records.captures import Cause, Verdict
+
+Part = Literal["compute", Cause]
+"""What a microsecond can be charged to."""
+
+KernelKind = Literal["matmul", "attention", "convolution", "communication", "memory", "other"]
+"""`memory` is copies and memsets."""
+
+
+class Finding(Record, frozen=True):
+    """One cause's share of the account."""
+
+    cause: Cause
+    time_us: float
+    ratio: float
+    """Of the window."""
+    summary: str
+    """Whole sentences, with the numbers behind the finding."""
+    advice: str
+    max_speedup: float | None = None
+    """How many times faster the job would run if all of this time vanished: an upper bound."""
+    place: str | None = None
+    """The op, range or kernel most concerned."""
+    location: str | None = None
+    """`file:line in function`, where the trace has Python stacks."""
+
+
+class Total(Record, frozen=True):
+    """All the events of one name."""
+
+    name: str
+    count: int
+    time_us: float
+    """For a host op this is self time: without the ops inside it."""
+    kind: KernelKind | None = None
+    """Of GPU work."""
+    gpu_us: float | None = None
+    """Of a host op: the GPU work that it launched."""
+
+
+class Spread(Record, frozen=True):
+    median: float
+    p95: float
+    max: float
+
+
+class Copies(Record, frozen=True):
+    """All the copies of one kind."""
+
+    name: str
+    """As in the trace: `Memcpy HtoD (Pageable -> Device)`."""
+    count: int
+    time_us: float
+    bytes: int | None = None
+    bytes_per_second: float | None = None
+
+
+class Gpu(Record, frozen=True):
+    busy_us: float
+    """The union of kernels, copies and memsets."""
+    span_us: float
+    """From the first of those to the last."""
+    kernels: int
+    exposed_communication_us: float
+    """Collectives with no compute kernel beside them."""
+    name: str | None = None
+    communication_us: float = 0.0
+    overlap_ratio: float | None = None
+    """The share of `communication_us` that compute hides."""
+    idle_us: dict[Literal["host_wait", "kernel_wait", "other"], float] = {}
+    """Idle time in the window: the next work was not launched yet, it was queued and the gap is
+    the usual one between kernels, or neither."""
+    time_by_kind_us: dict[KernelKind, float] = {}
+    """Sums of durations, so work on several streams can add up to more than `busy_us`."""
+    top_kernels: tuple[Total, ...] = ()
+    kernel_us: Spread | None = None
+    launch_delay_us: Spread | None = None
+    """From the end of a launch call to the start of its work."""
+    queue_depth: Spread | None = None
+    """Work launched and not yet started, as seen at each launch."""
+    copies: tuple[Copies, ...] = ()
+
+
+class Step(Record, frozen=True):
+    number: int
+    """The N of `ProfilerStep#N`, or else a count of optimizer steps from 0."""
+    start_us: float
+    duration_us: float
+    breakdown_us: dict[Part, float] = {}
+    collective_us: float | None = None
+    """Time in this step's collectives, hidden or not. A rank that waits for a peer waits here."""
+
+
+class Flops(Record, frozen=True):
+    """Arithmetic of matrix products, convolutions and attention. A MAC is two FLOPs."""
+
+    total: float
+    per_second: float
+    """Over the whole window."""
+    macs_per_step: float | None = None
+
+
+class Lane(Record, frozen=True):
+    """One row of the timeline, in columns: item i of each tuple describes span i.
+
+    Spans are in order of start. Those too short to keep apart are merged, and named for the
+    longest among them.
+    """
+
+    name: str
+    kind: Literal["account", "host", "gpu"]
+    """The one `account` lane tiles the window, and its spans are named by `Part`."""
+    start_us: tuple[float, ...]
+    duration_us: tuple[float, ...]
+    label: tuple[int, ...]
+    """An index into `Timeline.labels`."""
+    depth: tuple[int, ...]
+    """Nesting, from 0. Spans of one depth do not overlap. Only host lanes go deeper than 0."""
+    count: tuple[int, ...]
+    """How many events the span stands for."""
+
+
+class Label(Record, frozen=True):
+    name: str
+    part: Part | None = None
+    """What to colour it as: set on the account's spans, on GPU work, and on host events that are
+    the sign of a cause."""
+
+
+class Timeline(Record, frozen=True):
+    """A picture of the window. The timelines of one `Analysis` take about 1 MB of JSON at most."""
+
+    labels: tuple[Label, ...]
+    lanes: tuple[Lane, ...]
+
+
+class TraceAnalysis(Record, frozen=True, tag_field="kind", tag="trace"):
+    """The analysis of one process's trace."""
+
+    verdict: Verdict
+    warnings: tuple[str, ...]
+    window_us: float
+    breakdown_us: dict[Part, float]
+    """`compute`, then the causes, largest first. Adds up to `window_us`."""
+    gpu: Gpu | None
+    """`None` without GPU events: the causes are then judged on the training thread's time."""
+    file: str = ""
+    """The trace's file name, without its directory."""
+    events: int = 0
+    rank: int | None = None
+    world_size: int | None = None
+    findings: tuple[Finding, ...] = ()
+    """Every cause that is worth a mention, largest first. The verdict's own is among them."""
+    step_us: float | None = None
+    """The mean step."""
+    step_count: int = 0
+    steps: tuple[Step, ...] = ()
+    """The first 200 at most."""
+    top_ops: tuple[Total, ...] = ()
+    flops: Flops | None = None
+    timeline: Timeline | None = None
+    """`None` in `analyze --json`, and for some ranks when there are many."""
+
+
+class RankLag(Record, frozen=True):
+    """One rank beside the others, as means over the steps that all ranks recorded."""
+
+    rank: int
+    step_us: float
+    collective_us: float
+    late_us: float
+    """How much less than the typical other rank it spent in collectives: they waited that long."""
+
+
+class JobAnalysis(Record, frozen=True, tag_field="kind", tag="ranks"):
+    """The analysis of several ranks of one job."""
+
+    verdict: Verdict
+    ranks: tuple[TraceAnalysis, ...]
+    """In order of rank. With hundreds of ranks, a report should draw only some in detail."""
+    warnings: tuple[str, ...] = ()
+    """About the ranks together. Each rank has its own too."""
+    breakdown_us: dict[Part, float] = {}
+    """The mean over ranks, with the wait for a straggler moved out of `communication`."""
+    common_steps: int = 0
+    lags: tuple[RankLag, ...] = ()
+    """Empty when the ranks have no steps with collectives in common."""
+
+
+Analysis = TraceAnalysis | JobAnalysis
+
+
+class Change(Record, frozen=True):
+    """Time under one name, before and after. `None` where it is not among that side's largest."""
+
+    name: str
+    before_us: float | None
+    after_us: float | None
+
+
+class Comparison(Record, frozen=True):
+    """What changed between two analyses. Several ranks count as their mean."""
+
+    summary: str
+    before: Verdict
+    after: Verdict
+    per: Literal["step", "window"]
+    """What every time here is for: one step, or the whole window if either side has no steps."""
+    before_us: float
+    after_us: float
+    speedup: float | None
+    """`before_us / after_us`."""
+    parts: tuple[Change, ...]
+    """`compute` and the causes. Like `ops` and `kernels`, the largest change comes first."""
+    ops: tuple[Change, ...]
+    kernels: tuple[Change, ...]
+    warnings: tuple[str, ...] = ()
