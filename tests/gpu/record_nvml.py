@@ -60,7 +60,9 @@ def timed(call, *arguments):
 
 def field(device, name):
     scope = 0xFFFFFFFF if "THROUGHPUT" in name else 0
-    (value,) = nvml.nvmlDeviceGetFieldValues(device, [(getattr(nvml, f"NVML_FI_DEV_{name}"), scope)])
+    (value,) = nvml.nvmlDeviceGetFieldValues(
+        device, [(getattr(nvml, f"NVML_FI_DEV_{name}"), scope)]
+    )
     number = value.value.uiVal if value.valueType == 1 else value.value.ullVal
     return {"return": value.nvmlReturn, "type": value.valueType, "value": number}
 
@@ -100,7 +102,9 @@ def main(path):
     readings = {
         "load": "bf16 matrix products for 0.5 s, then idle for 0.5 s",
         "driver": nvml.nvmlSystemGetDriverVersion(),
-        "calls": {n: timed(getattr(nvml, f"nvmlDeviceGet{n}"), device, *a) for n, a in CALLS.items()},
+        "calls": {
+            n: timed(getattr(nvml, f"nvmlDeviceGet{n}"), device, *a) for n, a in CALLS.items()
+        },
         "fields": {name: timed(field, device, name) for name in FIELDS},
         "samples_us_from_now_and_percent": timed(samples, device),
         "gpm_support": timed(nvml.nvmlGpmQueryDeviceSupport, device),

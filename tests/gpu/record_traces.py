@@ -68,6 +68,7 @@ def workloads(scratch):
 
 def main(output):
     output.mkdir(parents=True, exist_ok=True)
+    gpu = torch.cuda.get_device_name().split()[1].lower()
     with tempfile.TemporaryDirectory() as scratch:
         for name, work in workloads(Path(scratch)).items():
             schedule = torch.profiler.schedule(wait=2, warmup=1, active=3, repeat=1)
@@ -75,7 +76,7 @@ def main(output):
                 for step in range(6):
                     work(step)
                     profile.step()
-            profile.export_chrome_trace(str(output / f"h100_{name}.json.gz"))
+            profile.export_chrome_trace(str(output / f"{gpu}_{name}.json.gz"))
 
 
 if __name__ == "__main__":
