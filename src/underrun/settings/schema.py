@@ -1,0 +1,104 @@
+"""Every setting, with its default.
+
+To add one, add a field here and a row to `docs/settings.md`. A field's key is its name without
+the unit (`_s`, `_bytes`). Its type is a record, which makes a section, or is annotated with the
+parsers that turn the text into the value. A `tuple[..., ...]` of either takes a list.
+"""
+
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import field
+
+from underrun.records import Record
+from underrun.settings import paths, values
+from underrun.settings.values import Address
+
+Switch = Annotated[bool, values.switch]
+Ratio = Annotated[float, values.ratio]
+Delay = Annotated[float, values.duration(least="0s")]
+Period = Annotated[float, values.duration(least="10ms")]
+HourlyCount = Annotated[int, values.whole_number(0, 100_000)]
+OptionalPath = Annotated[Path | None, values.path]
+
+
+class Sampling(Record, frozen=True):
+    interval_s: Period = 1.0
+    timeout_s: Period = 5.0
+
+
+class Rule(Record, frozen=True):
+    enabled: Switch = True
+    for_s: Period = 30.0
+
+
+class LowUtilization(Rule, frozen=True):
+    below: Ratio = 0.5
+
+
+class UtilizationDrop(Rule, frozen=True):
+    by: Ratio = 0.3
+
+
+class Slowdown(Rule, frozen=True):
+    factor: Annotated[float, values.factor] = 1.5
+
+
+class Hang(Rule, frozen=True):
+    for_s: Period = 5 * 60.0
+
+
+class MemoryGrowth(Rule, frozen=True):
+    for_s: Period = 10 * 60.0
+
+
+class Budget(Record, frozen=True):
+    """Captures in an hour that nobody asked for."""
+
+    per_node: HourlyCount = 12
+    per_owner: HourlyCount = 6
+
+
+class Triggers(Record, frozen=True):
+    observe_only: Switch = False
+    warmup_s: Delay = 2 * 60.0
+    cooldown_s: Delay = 15 * 60.0
+    budget: Budget = Budget()
+    low_utilization: LowUtilization = LowUtilization()
+    utilization_drop: UtilizationDrop = UtilizationDrop()
+    slowdown: Slowdown = Slowdown()
+    hang: Hang = Hang()
+    memory_growth: MemoryGrowth = MemoryGrowth()
+
+
+class Capturing(Record, frozen=True):
+    steps: Annotated[int, values.whole_number(1, 1000)] = 5
+
+
+class Retention(Record, frozen=True):
+    max_size_bytes: Annotated[int, values.size] = 10 * 2**30
+    max_age_s: Annotated[float, values.duration(least="1s")] = 30 * 86400.0
+    owner_share: Ratio = 0.5
+
+
+class Auth(Record, frozen=True):
+    control_token_file: OptionalPath = None
+    read_token_file: OptionalPath = None
+
+
+class Metrics(Record, frozen=True):
+    dcgm_names: Switch = False
+
+
+class Settings(Record, frozen=True):
+    listen: Annotated[Address, values.address] = Address("127.0.0.1", 19400)
+    socket: Annotated[Path, values.path, values.socket_path] = field(
+        default_factory=paths.default_socket
+    )
+    data_dir: Annotated[Path, values.path] = field(default_factory=paths.default_data_dir)
+    sampling: Sampling = Sampling()
+    triggers: Triggers = Triggers()
+    capture: Capturing = Capturing()
+    retention: Retention = Retention()
+    auth: Auth = Auth()
+    metrics: Metrics = Metrics()

@@ -1,0 +1,145 @@
+"""Parsers for the values that people type. Each raises `ValueError` with what it expected."""
+
+import ipaddress
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from pathlib import Path
+
+from underrun.errors import UsageError
+from underrun.records import Record
+from underrun.settings.paths import MAX_SOCKET_PATH_BYTES
+from underrun.text import printable
+
+_TERM = r"((?:\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})(?:e[+-]?\d{1,2})?)\s*([a-z%]*)\s*"
+_SECONDS = {
+    name: scale
+    for names, scale in (
+        ("ms", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86400),
+        ("w week weeks", 7 * 86400),
+        ("y year years", 365 * 86400),
+    )
+    for name in names.split()
+}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgtp", start=1)
+    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+_ADDRESS = re.compile(r"(?:(?:\[(?P<ipv6>.+)\]|(?P<host>[\w.-]*)):)?(?P<port>\d{1,5})", re.ASCII)
+_HOST_NAME = re.compile(r"([\w-]{1,63}\.)*[a-zA-Z][\w-]{0,62}\.?", re.ASCII)
+
+
+class Address(Record, frozen=True):
+    host: str
+    """A name or an IP address, without brackets."""
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, for the command line. Raises `UsageError`."""
+    if math.isnan(seconds := _seconds(text)):
+        raise UsageError(f"'{printable(text)}' is not a duration. Write 30s, 500ms, 5m or 1h30m.")
+    return seconds
+
+
+def duration(least: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not _seconds(text) >= _seconds(least):
+            raise ValueError(f"a duration of at least {least}, written like 30s, 5m or 1h30m")
+        return _seconds(text)
+
+    return parse
+
+
+def whole_number(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        number = _quantity(text, {"": 1})
+        if not (least <= number <= most and number.is_integer()):
+            raise ValueError(f"a whole number from {least} to {most}")
+        return int(number)
+
+    return parse
+
+
+def size(text: str) -> int:
+    # Somebody who writes a bare 10 means gigabytes, and would lose every capture to 10 bytes.
+    if not (count := _quantity(text, _BYTES)) >= 1000:
+        raise ValueError("a size of at least 1kB, written like 500MB or 10GiB")
+    return int(count)
+
+
+def ratio(text: str) -> float:
+    if not 0 < (number := _quantity(text, {"": 1, "%": 0.01})) <= 1:
+        raise ValueError("a share above 0 and at most 1, written like 0.5 or 50%")
+    return number
+
+
+def factor(text: str) -> float:
+    if not (number := _quantity(text, {"": 1, "x": 1, "%": 0.01})) > 1:
+        raise ValueError("a factor above 1, written like 1.5")
+    return number
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return text.lower() in ("true", "yes", "on", "1")
+
+
+def address(text: str) -> Address:
+    """A bare port is on loopback; `:port` is on every interface, as for other exporters."""
+    match = _ADDRESS.fullmatch(text)
+    if match and int(match["port"]) <= 65535:
+        host = match["ipv6"] or match["host"] or ("0.0.0.0" if ":" in text else "127.0.0.1")
+        if _is_ip_address(host) or _HOST_NAME.fullmatch(host):
+            return Address(host, int(match["port"]))
+    raise ValueError('a host and a port up to 65535, written like 127.0.0.1:19400 or "[::1]:19400"')
+
+
+def path(text: str) -> Path:
+    if not text or printable(text) != text:
+        raise ValueError("a path with no control characters")
+    return Path(os.path.expanduser(text))
+
+
+def socket_path(location: Path) -> Path:
+    if (length := len(os.fsencode(location))) > MAX_SOCKET_PATH_BYTES:
+        raise ValueError(
+            f"a path of at most {MAX_SOCKET_PATH_BYTES} bytes, the limit for a socket "
+            f"(in full, this one has {length})"
+        )
+    return location
+
+
+def _quantity(text: str, units: Mapping[str, float]) -> float:
+    """A number with one of the units. Anything else gives NaN, which is in no range."""
+    match = re.fullmatch(_TERM, text.strip().lower(), re.ASCII)
+    if not match or match[2] not in units:
+        return math.nan
+    return float(Decimal(match[1]) * Decimal(str(units[match[2]])))  # So that 35% == 0.35.
+
+
+def _seconds(text: str) -> float:
+    terms = re.split(r"(?<=[a-df-z])\s*(?=[0-9])", text)  # After a unit, but not inside 1e3.
+    if re.search(r"[0-9]\s*M\b", text):  # To systemd that is months, to others minutes.
+        return math.nan
+    units = _SECONDS if len(terms) > 1 else _SECONDS | {"": 1}
+    return sum(_quantity(term, units) for term in terms)
+
+
+def _is_ip_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
