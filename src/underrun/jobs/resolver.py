@@ -1,0 +1,61 @@
+"""Puts each process in its job. What the kernel says outranks what the process claims."""
+
+import asyncio
+from collections.abc import Mapping
+from pathlib import Path
+
+from underrun.jobs.kubelet import CHECKPOINT, Kubelet
+from underrun.jobs.kubernetes import ApiServer, Pods, in_cluster
+from underrun.jobs.launchers import launched_job
+from underrun.jobs.peers import locate
+from underrun.jobs.proc import PROC, environment
+from underrun.jobs.slurm import Slurm
+from underrun.records.jobs import Job, Peer
+
+CLAIMS = (
+    "SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_JOB_ACCOUNT",
+    "UNDERRUN_RUN_ID", "TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+)  # fmt: skip
+"""The variables of a process that bear on its job."""
+
+
+class JobResolver:
+    """Reads /proc and the user database in threads, since either can block."""
+
+    def __init__(
+        self,
+        slurm_directory: Path | None = None,
+        *,
+        proc: Path = PROC,
+        api_server: ApiServer | None = None,
+        kubelet_checkpoint: Path = CHECKPOINT,
+    ) -> None:
+        self._proc = proc
+        self._slurm = Slurm(proc, slurm_directory)
+        self._kubelet = Kubelet(proc, kubelet_checkpoint)
+        self._pods = Pods(api_server or in_cluster())
+
+    async def resolve(self, peer: Peer, claims: Mapping[str, str]) -> Job:
+        """The job's owner is always the peer's. Raises `UnderrunError` if the process is gone."""
+        if peer.owner.startswith("pod:"):
+            return await self._pods.job(peer.owner.removeprefix("pod:"))
+        return await asyncio.to_thread(self._resolve_outside_pods, peer, claims)
+
+    async def allocations(self) -> list[tuple[Job, int | str]]:
+        """The GPUs that schedulers gave to jobs, by minor number or UUID, in use or not."""
+        jobs, pods = await asyncio.to_thread(
+            lambda: (self._slurm.allocations(), self._kubelet.allocations())
+        )
+        return jobs + [(await self._pods.job(uid), device) for uid, device in pods]
+
+    async def close(self) -> None:
+        await self._pods.close()
+
+    def _resolve_outside_pods(self, peer: Peer, claims: Mapping[str, str]) -> Job:
+        process, place = locate(self._proc, peer.pid, peer.start_ticks)
+        # Where we may read it, this gives a process the same job before and after it registers.
+        variables = claims or environment(self._proc, peer.pid)
+        claims = {name: variables[name] for name in CLAIMS if variables.get(name)}
+        job = self._slurm.job(peer, process, place.slurm_job, claims)
+        return job or launched_job(self._proc, peer, process, claims)

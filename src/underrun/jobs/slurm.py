@@ -1,0 +1,110 @@
+"""Slurm jobs, and the GPUs that they were given.
+
+The prolog writes a file for each job, named after `SLURM_JOB_ID`, and the epilog removes it. It
+writes under a name that is not a number and then renames. Root or the daemon's user must own the
+file, and only they may be able to write to it. It holds `NAME=value` lines, unquoted:
+
+    SLURM_JOB_UID=1000
+    SLURM_JOB_ACCOUNT=vision
+    SLURM_ARRAY_JOB_ID=4240
+    SLURM_ARRAY_TASK_ID=2
+    GPUS=/dev/nvidia2,GPU-5f3c9e1a-0c5d-4e0b-9a53-7b1d2c3e4f50
+
+Only `SLURM_JOB_UID` is required, and other names are ignored. `GPUS` lists device files or UUIDs.
+A bare number is ignored: those of `SLURM_JOB_GPUS` count the node's `gres.conf` entries, which
+need match neither NVML's indexes nor the minor numbers, so the prolog has to translate them.
+"""
+
+import contextlib
+import os
+import re
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+
+from underrun.jobs.devices import parse_device
+from underrun.jobs.proc import Process, ancestors, command, read
+from underrun.jobs.users import user_name, user_tag
+from underrun.records.jobs import Job, Peer
+
+_NUMBER = re.compile(r"[0-9]{1,10}")
+_ACCOUNT = re.compile(r"[\w.@+ -]{1,64}")
+_STEP_TITLE = re.compile(r"slurmstepd: \[([0-9]{1,10})\.")
+
+
+class Slurm:
+    def __init__(self, proc: Path, directory: Path | None) -> None:
+        self._proc = proc
+        self._directory = directory
+
+    def job(
+        self, peer: Peer, process: Process, cgroup_job: str | None, claims: Mapping[str, str]
+    ) -> Job | None:
+        """`None` if the process is in no Slurm job."""
+        claimed = _matching(_NUMBER, claims.get("SLURM_JOB_ID"))
+        number = _matching(_NUMBER, cgroup_job) or self._number_from_step_daemon(process)
+        if not number and claimed and self._prolog(claimed).get("SLURM_JOB_UID") == str(peer.uid):
+            number = claimed
+        if number:
+            details = {**(claims if claimed in (None, number) else {}), **self._prolog(number)}
+            return _job(number, peer.owner, peer.uid, details)
+        if cgroup_job:
+            return _job(cgroup_job, peer.owner, peer.uid, claims)
+        if claimed:
+            # Nothing bears the claim out, so it must not take the id of somebody else's job.
+            return _job(f"{claimed}-{user_tag(peer.uid)}", peer.owner, peer.uid, claims)
+        return None
+
+    def allocations(self) -> list[tuple[Job, int | str]]:
+        names = []
+        with contextlib.suppress(OSError):
+            names = os.listdir(self._directory) if self._directory else []
+        found: list[tuple[Job, int | str]] = []
+        for number in sorted(filter(_NUMBER.fullmatch, names)):
+            details = self._prolog(number)
+            if uid := _matching(_NUMBER, details.get("SLURM_JOB_UID")):
+                job = _job(number, f"uid:{int(uid)}", int(uid), details)
+                devices = dict.fromkeys(map(parse_device, details.get("GPUS", "").split(",")))
+                found += [(job, device) for device in devices if device is not None]
+        return found
+
+    def _number_from_step_daemon(self, process: Process) -> str | None:
+        """Root's `slurmstepd` is above each task, and names the job in its title."""
+        for parent in ancestors(self._proc, process):
+            is_step_daemon = parent.name == "slurmstepd" and not any(parent.uids)
+            if is_step_daemon and (title := _STEP_TITLE.match(command(self._proc, parent.pid)[0])):
+                return title[1]
+        return None
+
+    def _prolog(self, number: str) -> dict[str, str]:
+        if self._directory is None or not _is_trusted(self._directory / number):
+            return {}
+        lines = (line.partition("=") for line in read(self._directory, number).splitlines())
+        return {name.strip(): value.strip() for name, _, value in lines}
+
+
+def _job(job_id: str, owner: str, uid: int, details: Mapping[str, str]) -> Job:
+    """A task of an array keeps its own number as its id, since the kernel knows no other."""
+    array = _matching(_NUMBER, details.get("SLURM_ARRAY_JOB_ID"))
+    task = _matching(_NUMBER, details.get("SLURM_ARRAY_TASK_ID"))
+    return Job(
+        job_id,
+        "slurm",
+        owner,
+        user=user_name(uid),
+        account=_matching(_ACCOUNT, details.get("SLURM_JOB_ACCOUNT")),
+        workload=f"{array}_{task}" if array and task else None,
+    )
+
+
+def _matching(pattern: re.Pattern[str], text: str | None) -> str | None:
+    return text if text and pattern.fullmatch(text) else None
+
+
+def _is_trusted(path: Path) -> bool:
+    try:
+        found = path.lstat()
+    except OSError:
+        return False
+    private = found.st_uid in (0, os.geteuid()) and not found.st_mode & stat.S_IWOTH
+    return private and stat.S_ISREG(found.st_mode)

@@ -1,0 +1,172 @@
+"""The stored format, as `docs/store.md` describes it. The directories are the truth."""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from underrun.errors import UnderrunError
+from underrun.records.captures import Capture
+from underrun.records.jobs import Job
+from underrun.store import disk
+from underrun.text import printable
+
+FORMAT = 1
+FORMAT_FILE = "underrun-format"
+RECORD_FILE = "capture.json"
+_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-z]{1,32}")
+_FILE_NAME = re.compile(r"\w[\w.-]{0,199}", re.ASCII)
+
+
+class Layout:
+    """A data directory, held against other daemons until `close`."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._captures = root / "captures"
+        self._state = root / "state"
+        self.index_path = root / "index.sqlite"
+        disk.make_directory(root)
+        with contextlib.ExitStack() as undo, disk.explained("open", root):
+            # The directory itself is locked, since that works on a full or read-only disk.
+            self._lock = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+            undo.callback(os.close, self._lock)
+            self._take_lock()
+            self._check_format()
+            self._check_private()
+            undo.pop_all()
+        with contextlib.suppress(UnderrunError):  # Each write tries again, and reports it.
+            self.prepare()
+        disk.remove_partial_files(root)
+        disk.remove_partial_files(self._state)
+
+    def prepare(self) -> None:
+        disk.make_directory(self._captures)
+        disk.make_directory(self._state)
+        if not os.path.exists(self._root / FORMAT_FILE):
+            disk.write_file(self._root / FORMAT_FILE, b"%d\n" % FORMAT)
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def ids(self) -> list[str]:
+        with disk.explained("list", self._captures), contextlib.suppress(FileNotFoundError):
+            return [name for name in os.listdir(self._captures) if _ID.fullmatch(name)]
+        return []
+
+    def directory(self, capture_id: str) -> Path:
+        if not _ID.fullmatch(capture_id):
+            raise UnderrunError(
+                f"'{printable(capture_id)}' is not a capture's id. `underrun list` shows them."
+            )
+        return self._captures / capture_id
+
+    def evidence_path(self, capture_id: str, name: str) -> Path:
+        if name == RECORD_FILE:
+            raise UnderrunError(f"The name {name} is the store's own. Choose another.")
+        return self.directory(capture_id) / _file_name(name)
+
+    def state_path(self, name: str) -> Path:
+        return self._state / _file_name(name)
+
+    def write(self, capture: Capture) -> None:
+        directory = self.directory(capture.id)
+        self.prepare()
+        disk.make_directory(directory)
+        disk.write_file(directory / RECORD_FILE, msgspec.json.encode(capture))
+
+    def read(self, capture_id: str) -> Capture | None:
+        """`None` for a directory that was only half made or half removed."""
+        path = self.directory(capture_id) / RECORD_FILE
+        try:
+            capture = msgspec.json.decode(path.read_bytes(), type=Capture)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, RecursionError) as error:
+            return _damaged(path, str(error))
+        return capture if capture.id == capture_id else _damaged(path, "it is another capture's")
+
+    def remove(self, capture_id: str) -> None:
+        directory = self.directory(capture_id)
+        # The record goes first, so that a crash leaves no listed capture without its evidence.
+        with disk.explained("remove", directory):
+            (directory / RECORD_FILE).unlink(missing_ok=True)
+        shutil.rmtree(directory, ignore_errors=True)
+
+    def stamp(self, capture_id: str) -> str:
+        """Changes whenever the capture does."""
+        directory = self.directory(capture_id)
+        try:
+            folder, record = directory.stat(), (directory / RECORD_FILE).stat()
+        except OSError:
+            return ""
+        return f"{folder.st_mtime_ns} {record.st_ino} {record.st_ctime_ns} {record.st_size}"
+
+    def size_bytes(self, capture_id: str) -> int:
+        total = 0
+        with contextlib.suppress(OSError), os.scandir(self.directory(capture_id)) as entries:
+            for entry in entries:
+                with contextlib.suppress(FileNotFoundError):
+                    total += entry.stat(follow_symlinks=False).st_size
+        return total
+
+    def _take_lock(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UnderrunError(
+                f"Another daemon is using {self._root}. Stop it, or give this one its own data_dir."
+            ) from None
+
+    def _check_format(self) -> None:
+        path = self._root / FORMAT_FILE
+        found = path.read_bytes().strip() if path.exists() else b"%d" % FORMAT
+        if not re.fullmatch(rb"[0-9]{1,9}", found):
+            raise UnderrunError(
+                f"{path} should hold a format number. "
+                "If no newer underrun has used this directory, remove that file."
+            )
+        if int(found) > FORMAT:
+            raise UnderrunError(
+                f"{self._root} has format {int(found)}, and this underrun reads up to {FORMAT}. "
+                "Upgrade underrun, or set data_dir to another directory."
+            )
+
+    def _check_private(self) -> None:
+        for directory in filter(Path.exists, (self._captures, self._state)):
+            if (owner := directory.stat().st_uid) != os.geteuid():
+                raise UnderrunError(
+                    f"{directory} belongs to uid {owner}, and the daemon runs as {os.geteuid()}. "
+                    f"Run it as that user, or run `chown -R {os.geteuid()} {self._root}`."
+                )
+            with contextlib.suppress(OSError):  # A read-only disk is still listed.
+                directory.chmod(0o700)
+
+
+def _file_name(name: str) -> str:
+    if not _FILE_NAME.fullmatch(name):
+        raise UnderrunError(
+            f"'{printable(name)}' cannot name a stored file. Use letters, digits, '.', '_' and '-'."
+        )
+    return name
+
+
+def _damaged(path: Path, cause: str) -> Capture:
+    """Stands in for a record that cannot be read, so that its files are listed and expire."""
+    created_at = 0.0
+    with contextlib.suppress(OSError):
+        created_at = path.parent.stat().st_mtime
+    return Capture(
+        id=path.parent.name,
+        trigger="manual",
+        state="failed",
+        reason=printable(f"{path} is damaged ({cause}). The files beside it are untouched."),
+        created_at=created_at,
+        job=Job(id="unknown", kind="process", owner="unknown"),
+        pids=(),
+        node="",
+    )

@@ -1,0 +1,73 @@
+"""Which captures to remove. Nothing here touches the disk or the clock."""
+
+from collections import Counter, deque
+from collections.abc import Container, Iterable
+
+from underrun.records import Record
+
+MIN_JUMP_S = 3600.0
+"""A gap between two prunings that is shorter than this is never taken for a clock jump."""
+JUMP_SHARE_OF_MAX_AGE = 0.1
+DOUBT_S = 86400.0
+"""How long after a jump nothing expires: time for NTP or an operator to set the clock right."""
+
+
+class Holding(Record, frozen=True):
+    id: str
+    owner: str
+    created_at: float
+    recording: bool
+    size_bytes: int
+
+
+class Clock(Record, frozen=True):
+    """What the store remembers of the wall clock, in seconds since the epoch."""
+
+    seen_at: float
+    jumped_at: float | None = None
+
+    def advanced_to(self, now: float, max_age_s: float) -> "Clock":
+        if now - self.seen_at > max(MIN_JUMP_S, max_age_s * JUMP_SHARE_OF_MAX_AGE):
+            return Clock(now, jumped_at=now)
+        doubted = self.jumped_at is not None and -MIN_JUMP_S <= now - self.jumped_at < DOUBT_S
+        return Clock(now, self.jumped_at if doubted else None)
+
+
+def surplus(
+    holdings: Iterable[Holding],
+    *,
+    expired_before: float,
+    max_size_bytes: int,
+    owner_bytes: float,
+    administrators: Container[str],
+) -> list[str]:
+    """The ids of the captures to remove."""
+    doomed: list[str] = []
+    used: Counter[str] = Counter()
+    queues: dict[str, deque[Holding]] = {}
+    newest = None
+    for holding in sorted(holdings, key=lambda holding: (holding.created_at, holding.id)):
+        if not holding.recording and holding.created_at < expired_before:
+            doomed.append(holding.id)
+            continue
+        used[holding.owner] += holding.size_bytes
+        if not holding.recording:
+            queues.setdefault(holding.owner, deque()).append(holding)
+            newest = holding
+
+    def remove_oldest(owner: str) -> None:
+        holding = queues[owner].popleft()
+        used[owner] -= holding.size_bytes
+        doomed.append(holding.id)
+
+    for owner, queue in queues.items():
+        while owner not in administrators and used[owner] > owner_bytes and len(queue) > 1:
+            remove_oldest(owner)
+    # Somebody may be waiting for the newest, so it stays, and it alone pushes out nothing
+    # beyond its owner's share.
+    if newest:
+        queues[newest.owner].pop()
+        used[newest.owner] -= max(0, newest.size_bytes - int(owner_bytes))
+    while used.total() > max_size_bytes and any(queues.values()):
+        remove_oldest(max((owner for owner in queues if queues[owner]), key=used.__getitem__))
+    return doomed

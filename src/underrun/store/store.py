@@ -1,0 +1,179 @@
+"""The store's operations. All of them block, and only one thread at a time may call them."""
+
+import builtins
+import contextlib
+import math
+import os
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from underrun.errors import UnderrunError
+from underrun.records.captures import Capture
+from underrun.store import disk, retention
+from underrun.store.index import Entry, Index
+from underrun.store.layout import Layout
+
+INTERRUPTED = "The daemon stopped while this capture was recording. Capture again."
+MAX_UNSAVED = 1000
+"""Bounds the memory that failed captures take while the disk refuses them."""
+_CLOCK_STATE = "retention-clock.json"
+
+
+class Store:
+    def __init__(self, data_dir: Path) -> None:
+        self._layout = Layout(data_dir)
+        self._unsaved: dict[str, Capture] = {}
+        """Failed captures that are listed, and wait for the disk to take them."""
+        self._opening = True
+        try:
+            self._index = Index(self._layout.index_path, self._scan)
+        except BaseException:
+            self._layout.close()
+            raise
+        self._opening = False
+        self._clock = self._load_clock()
+
+    def save(self, capture: Capture) -> None:
+        """Creates or updates. If the disk refuses, an unfinished capture is listed as failed."""
+        self._layout.directory(capture.id)
+        try:
+            self._layout.write(capture)
+        except UnderrunError as error:
+            self._keep_as_failed(capture, str(error))
+            raise
+        self._unsaved.pop(capture.id, None)
+        self._index.return_to_disk()
+        self._index.put(self._entry(capture))
+
+    def get(self, capture_id: str, owner: str | None = None) -> Capture | None:
+        """By its id, or by a beginning or an end of it that no other capture of `owner` has."""
+        if not (capture_id and capture_id.isascii() and capture_id.isprintable()):
+            return None
+        matches = self._index.captures(owner, None, capture_id)
+        exact = [capture for capture in matches if capture.id == capture_id]
+        return (exact or matches)[0] if exact or len(matches) == 1 else None
+
+    def list(self, owner: str | None = None, limit: int | None = None) -> builtins.list[Capture]:
+        """Newest first."""
+        return self._index.captures(owner, limit)
+
+    def directory(self, capture_id: str) -> Path:
+        return self._layout.directory(capture_id)
+
+    def writer(self, capture_id: str, name: str) -> disk.Writer:
+        """For a file of a capture that has been saved."""
+        path = self._layout.evidence_path(capture_id, name)
+        if capture_id in self._unsaved:
+            raise UnderrunError(self._unsaved[capture_id].reason)
+        if self.get(capture_id) is None:
+            raise UnderrunError(f"There is no capture {capture_id} to add to. Capture again.")
+        return disk.Writer(path, on_commit=lambda: self._measure(capture_id))
+
+    def write(self, capture_id: str, name: str, data: bytes) -> None:
+        writer = self.writer(capture_id, name)
+        writer.write(data)
+        writer.commit()
+
+    def prune(
+        self, max_size_bytes: int, max_age_s: float, owner_share: float, now: float
+    ) -> builtins.list[str]:
+        """Applies retention, and returns the ids that it removed. Call it at least hourly."""
+        holdings = self._index.holdings()
+        newest = max((holding.created_at for holding in holdings), default=now)
+        self._clock = (self._clock or retention.Clock(newest)).advanced_to(now, max_age_s)
+        doomed = retention.surplus(
+            holdings,
+            expired_before=now - max_age_s if self._clock.jumped_at is None else -math.inf,
+            max_size_bytes=max_size_bytes,
+            owner_bytes=max_size_bytes * owner_share,
+            administrators=("uid:0", f"uid:{os.geteuid()}"),
+        )
+        failure = None
+        for capture_id in doomed:
+            try:
+                self._layout.remove(capture_id)
+            except UnderrunError as error:  # One stuck capture must not shelter the rest.
+                failure = error
+            else:
+                self._unsaved.pop(capture_id, None)
+                self._index.delete(capture_id)
+        with contextlib.suppress(UnderrunError):  # The next pruning tries again.
+            self.save_state(_CLOCK_STATE, msgspec.json.encode(self._clock))
+            for capture in tuple(self._unsaved.values()):
+                self.save(capture)
+        if failure:
+            raise failure
+        return doomed
+
+    def size_bytes(self) -> int:
+        """Of the captures' files."""
+        return self._index.size_bytes()
+
+    def load_state(self, name: str) -> bytes | None:
+        path = self._layout.state_path(name)
+        with disk.explained("read", path), contextlib.suppress(FileNotFoundError):
+            return path.read_bytes()
+        return None
+
+    def save_state(self, name: str, data: bytes) -> None:
+        path = self._layout.state_path(name)
+        self._layout.prepare()
+        disk.write_file(path, data)
+
+    def close(self) -> None:
+        self._index.close()
+        self._layout.close()
+
+    def _entry(self, capture: Capture) -> Entry:
+        # With no stamp, the next scan reads the directory instead of trusting the index.
+        settled = capture.state != "recording" and capture.id not in self._unsaved
+        stamp = self._layout.stamp(capture.id) if settled else ""
+        return Entry(capture, self._layout.size_bytes(capture.id), stamp)
+
+    def _measure(self, capture_id: str) -> None:
+        if capture := self.get(capture_id):
+            self._index.put(self._entry(capture))
+
+    def _keep_as_failed(self, capture: Capture, cause: str) -> None:
+        stored = self.get(capture.id)
+        if stored and stored.state != "recording" and capture.id not in self._unsaved:
+            return
+        if stored or len(self._unsaved) < MAX_UNSAVED:
+            if capture.state != "failed":
+                capture = replace(capture, state="failed", reason=cause)
+            self._unsaved[capture.id] = capture
+            self._index.put(self._entry(capture))
+
+    def _scan(self, known: dict[str, Entry]) -> builtins.list[Entry]:
+        entries = []
+        for capture_id in {*self._layout.ids(), *self._unsaved}:
+            entry = known.get(capture_id)
+            if entry and entry.stamp and entry.stamp == self._layout.stamp(capture_id):
+                entries.append(entry)
+            elif capture := self._unsaved.get(capture_id) or self._read(capture_id):
+                entries.append(self._entry(capture))
+        return entries
+
+    def _read(self, capture_id: str) -> Capture | None:
+        """While the store opens, this also clears up after a daemon that was killed."""
+        capture = self._layout.read(capture_id)
+        if not self._opening:
+            return capture
+        disk.remove_partial_files(self.directory(capture_id))
+        with contextlib.suppress(UnderrunError):
+            if capture is None:
+                self._layout.remove(capture_id)
+            elif capture.state == "recording":
+                capture = replace(capture, state="failed", reason=INTERRUPTED)
+                self._unsaved[capture_id] = capture
+                self._layout.write(capture)
+                del self._unsaved[capture_id]
+        return capture
+
+    def _load_clock(self) -> retention.Clock | None:
+        try:
+            return msgspec.json.decode(self.load_state(_CLOCK_STATE) or b"", type=retention.Clock)
+        except (UnderrunError, ValueError):
+            return None
