@@ -1,0 +1,1 @@
+"""Shows an analysis to people: in the terminal, or as one HTML page."""

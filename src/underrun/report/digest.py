@@ -1,0 +1,159 @@
+"""Picks out of an analysis what both reports say about it."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+
+from underrun import text
+from underrun.records.analysis import (
+    Analysis,
+    Finding,
+    Gpu,
+    JobAnalysis,
+    Part,
+    RankLag,
+    TraceAnalysis,
+)
+from underrun.records.captures import Verdict
+from underrun.report import wording
+
+Key = TypeVar("Key", bound=str)
+
+MAX_WARNINGS = 12
+"""Each of hundreds of ranks can bring warnings of its own."""
+
+CPU_ONLY = "There are no GPU events, so the causes are judged on the training thread's time."
+
+
+class Share(NamedTuple):
+    name: str
+    time_us: float
+    ratio: float
+
+
+class Figure(NamedTuple):
+    label: str
+    value: str
+    note: str = ""
+
+
+class Rank(NamedTuple):
+    position: int
+    """In the job's list of traces. Two traces may claim one rank, or none."""
+    number: int
+    trace: TraceAnalysis
+    lag: RankLag | None
+
+
+def shares(times_us: Mapping[Key, float]) -> list[Share]:
+    """`compute` first, then the largest. What took no time is left out."""
+    total = sum(times_us.values())
+    found = [Share(name, time, time / total) for name, time in times_us.items() if time > 0]
+    return sorted(found, key=lambda share: (share.name != "compute", -share.time_us))
+
+
+def traces(analysis: Analysis) -> tuple[TraceAnalysis, ...]:
+    return analysis.ranks if isinstance(analysis, JobAnalysis) else (analysis,)
+
+
+def cpu_only(analysis: Analysis) -> bool:
+    return all(trace.gpu is None for trace in traces(analysis))
+
+
+def scope(analysis: Analysis) -> str:
+    """What the breakdown covers."""
+    if isinstance(analysis, JobAnalysis):
+        return f"mean of {text.counted(len(analysis.ranks), 'rank')}"
+    steps = f", {text.counted(analysis.step_count, 'step')}" if analysis.step_count else ""
+    return f"{wording.time(analysis.window_us)}{steps}"
+
+
+def main_finding(analysis: Analysis, verdict: Verdict) -> Finding | None:
+    findings = analysis.findings if isinstance(analysis, TraceAnalysis) else ()
+    return next((finding for finding in findings if finding.cause == verdict.cause), None)
+
+
+def lesser_findings(trace: TraceAnalysis, verdict: Verdict) -> list[Finding]:
+    return [finding for finding in trace.findings if finding.cause != verdict.cause]
+
+
+def max_speedup(analysis: Analysis, verdict: Verdict) -> float | None:
+    """The most that removing the verdict's cause could gain."""
+    if verdict.cause in ("healthy", "inconclusive"):
+        return None
+    if isinstance(analysis, TraceAnalysis):
+        finding = main_finding(analysis, verdict)
+        return finding.max_speedup if finding else None
+    total = sum(analysis.breakdown_us.values())
+    lost = analysis.breakdown_us.get(verdict.cause, 0)
+    return total / (total - lost) if 0 < lost < total else None
+
+
+def main_loss(breakdown_us: Mapping[Part, float]) -> Share | None:
+    return next((share for share in shares(breakdown_us) if share.name != "compute"), None)
+
+
+def ranks(job: JobAnalysis) -> list[Rank]:
+    lags = {lag.rank: lag for lag in job.lags}
+    numbers = [i if trace.rank is None else trace.rank for i, trace in enumerate(job.ranks)]
+    return [Rank(i, number, job.ranks[i], lags.get(number)) for i, number in enumerate(numbers)]
+
+
+def interest(rank: Rank, verdict: Verdict) -> tuple[bool, float]:
+    """Sorts first the rank that the verdict names, then the latest or else the least busy."""
+    computing = rank.trace.breakdown_us.get("compute", 0) / (rank.trace.window_us or 1)
+    return rank.number != verdict.rank, -rank.lag.late_us if rank.lag else computing
+
+
+def notable_ranks(job: JobAnalysis, limit: int) -> list[Rank]:
+    """At most `limit`, in order of rank."""
+    chosen = sorted(ranks(job), key=lambda rank: interest(rank, job.verdict))[:limit]
+    return sorted(chosen, key=lambda rank: rank.position)
+
+
+def warnings(analysis: Analysis) -> list[str]:
+    """A warning that several ranks share is given once."""
+    found = list(analysis.warnings)
+    if isinstance(analysis, JobAnalysis):
+        sharers = defaultdict(list)
+        for rank in ranks(analysis):
+            for warning in rank.trace.warnings:
+                sharers[warning].append(rank.number)
+        found += [f"{wording.rank_list(who)}: {warning}" for warning, who in sharers.items()]
+    if len(found) > MAX_WARNINGS:
+        return [*found[:MAX_WARNINGS], f"{len(found) - MAX_WARNINGS:,} more are in the JSON."]
+    return found
+
+
+def figures(trace: TraceAnalysis) -> list[Figure]:
+    """The first-look figures. One that the trace cannot give is left out."""
+    found = []
+    if trace.step_us is not None:
+        steps = text.counted(trace.step_count, "step")
+        found.append(Figure("Step time", wording.time(trace.step_us), f"mean of {steps}"))
+    if trace.gpu:
+        found += _gpu_figures(trace.gpu, trace.window_us)
+    if flops := trace.flops:
+        macs = flops.macs_per_step
+        note = "" if macs is None else f"{wording.metric(macs, 'MACs')} per step"
+        found.append(Figure("Arithmetic", wording.metric(flops.per_second, "FLOP/s"), note))
+    return found
+
+
+def _gpu_figures(gpu: Gpu, window_us: float) -> list[Figure]:
+    time = wording.time
+    found = []
+    if window_us:
+        busy = wording.percent(min(1, gpu.busy_us / window_us))
+        found.append(Figure("GPU busy", busy, f"{time(gpu.busy_us)} of {time(window_us)}"))
+    note = f"median {time(gpu.kernel_us.median)}" if gpu.kernel_us else ""
+    found.append(Figure("Kernels", f"{gpu.kernels:,}", note))
+    if delay := gpu.launch_delay_us:
+        found.append(Figure("Launch delay", time(delay.median), f"median; p95 {time(delay.p95)}"))
+    if depth := gpu.queue_depth:
+        found.append(Figure("Queue depth", f"{depth.median:,.0f}", f"median; max {depth.max:,.0f}"))
+    if gpu.communication_us:
+        overlap = gpu.overlap_ratio
+        note = "" if overlap is None else f"{wording.percent(overlap)} hidden by compute"
+        found.append(Figure("Collectives", time(gpu.communication_us), note))
+    return found

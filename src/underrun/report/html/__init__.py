@@ -1,0 +1,90 @@
+"""The report as one HTML page that needs no network. Each section is a file in `templates/`."""
+
+import base64
+import functools
+import hashlib
+from datetime import datetime, timezone
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+
+from underrun import __version__, text
+from underrun.records.analysis import Analysis, JobAnalysis
+from underrun.records.captures import Capture
+from underrun.report import digest, wording
+from underrun.report.html import views
+
+
+def render(analysis: Analysis | None, *, title: str, capture: Capture | None = None) -> str:
+    """A capture's own verdict wins over its traces'. Without traces, `analysis` is `None`."""
+    verdict = (capture and capture.verdict) or (analysis and analysis.verdict)
+    script = _static("timeline.js") + _static("page.js")
+    return (
+        _environment()
+        .get_template("page.html")
+        .render(
+            title=title,
+            capture=capture,
+            verdict=verdict,
+            analysis=analysis,
+            job=analysis if isinstance(analysis, JobAnalysis) else None,
+            panels=views.panels(analysis) if analysis else [],
+            style=_static("report.css"),
+            script=script,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+    )
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        digest=digest, views=views, wording=wording, version=__version__, counted=text.counted
+    )
+    environment.filters.update(
+        time=wording.time,
+        percent=wording.percent,
+        speedup=wording.speedup,
+        metric=wording.metric,
+        clipped=wording.clipped,
+        short_name=wording.short_name,
+        duration=text.duration,
+        size=text.size,
+        number="{:,}".format,
+        date=_date,
+        prose=_prose,
+    )
+    return environment
+
+
+def _static(name: str) -> Markup:
+    return Markup((resources.files(__name__) / "static" / name).read_text(encoding="utf-8"))
+
+
+def _printable(value: object) -> object:
+    """Escaping lets through lone surrogates, which UTF-8 cannot hold, and bidi overrides."""
+    return text.printable(value) if type(value) is str else value
+
+
+def _date(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def _prose(sentences: str) -> Markup:
+    """Sets what is between backticks as code."""
+    pieces = text.printable(sentences).split("`")
+    if len(pieces) % 2 == 0:
+        pieces = ["`".join(pieces)]
+    return Markup().join(
+        Markup("<code>{}</code>").format(piece) if i % 2 else piece
+        for i, piece in enumerate(pieces)
+    )

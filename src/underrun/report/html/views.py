@@ -1,0 +1,81 @@
+"""Chooses what the page draws, so that its size does not grow with the steps or the ranks."""
+
+import math
+from typing import NamedTuple
+
+import msgspec
+from markupsafe import Markup
+
+from underrun.records.analysis import Analysis, JobAnalysis, Step, TraceAnalysis
+from underrun.report import digest, wording
+
+DETAILED_RANKS = 8
+TABLE_ROWS = 12
+"""With more steps or ranks than this, a chart shows them all and the table the notable ones."""
+PROCESS_ROWS = 64
+CHART_COLUMNS = 256
+"""About three pixels each."""
+NAME_LIMIT = 300
+"""Names of C++ kernels run to thousands of characters."""
+
+
+class Panel(NamedTuple):
+    """A trace that is drawn in detail. One is visible at a time."""
+
+    position: int
+    rank: int | None
+    """`None` for a lone trace."""
+    trace: TraceAnalysis
+    visible: bool
+
+
+def panels(analysis: Analysis) -> list[Panel]:
+    if isinstance(analysis, TraceAnalysis):
+        return [Panel(0, None, analysis, True)]
+    verdict = analysis.verdict
+    chosen = sorted(
+        digest.ranks(analysis),
+        key=lambda rank: (
+            rank.number != verdict.rank,
+            rank.trace.timeline is None,
+            digest.interest(rank, verdict),
+        ),
+    )[:DETAILED_RANKS]
+    return [
+        Panel(rank.position, rank.number, rank.trace, rank is chosen[0])
+        for rank in sorted(chosen, key=lambda rank: rank.position)
+    ]
+
+
+def rank_columns(job: JobAnalysis) -> list[digest.Rank]:
+    """Every rank, or the most notable of each group of neighbours when there are too many."""
+    ranks = digest.ranks(job)
+    size = math.ceil(len(ranks) / CHART_COLUMNS)
+    return [
+        min(ranks[start : start + size], key=lambda rank: digest.interest(rank, job.verdict))
+        for start in range(0, len(ranks), size)
+    ]
+
+
+def slowest_steps(trace: TraceAnalysis) -> list[Step]:
+    slowest = sorted(trace.steps, key=lambda step: -step.duration_us)[:TABLE_ROWS]
+    return sorted(slowest, key=lambda step: step.start_us)
+
+
+def timeline_json(trace: TraceAnalysis) -> Markup:
+    """What `timeline.js` draws, safe inside a script element."""
+    assert trace.timeline is not None
+    data = {
+        "window_us": trace.window_us,
+        "meanings": wording.MEANINGS,
+        "steps": [(step.number, step.start_us, step.duration_us) for step in trace.steps],
+        "labels": [
+            (wording.clipped(wording.short_name(label.name), NAME_LIMIT), label.part)
+            for label in trace.timeline.labels
+        ],
+        "lanes": [
+            msgspec.structs.replace(lane, name=wording.clipped(lane.name, NAME_LIMIT))
+            for lane in trace.timeline.lanes
+        ],
+    }
+    return Markup(msgspec.json.encode(data).decode().replace("<", "\\u003c"))

@@ -1,0 +1,201 @@
+"""Reports for the terminal. Every string reaches rich as `Text`, so none is read as markup."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console, JustifyMethod
+from rich.table import Table
+from rich.text import Text
+
+from underrun import text
+from underrun.records.analysis import (
+    Analysis,
+    Change,
+    Comparison,
+    JobAnalysis,
+    Total,
+    TraceAnalysis,
+)
+from underrun.records.captures import Verdict
+from underrun.report import digest, wording
+from underrun.report.wording import percent, time
+
+MAX_WIDTH = 100
+"""Longer lines of prose are hard to read."""
+BAR_WIDTH = 40
+LABEL_WIDTH = 13
+"""Fits `communication`, the longest name of a cause."""
+TOP_ROWS = 5
+RANK_ROWS = 8
+
+Cell = str | Text
+
+
+def print_verdict(verdict: Verdict, console: Console) -> None:
+    _print_verdict(verdict, None, console)
+
+
+def print_analysis(analysis: Analysis, console: Console) -> None:
+    verdict = analysis.verdict
+    _print_verdict(verdict, digest.max_speedup(analysis, verdict), console)
+    _print_breakdown(analysis, console)
+    if isinstance(analysis, JobAnalysis):
+        _print_ranks(analysis, console)
+    else:
+        _print_trace(analysis, console)
+    _print_warnings(digest.warnings(analysis), console)
+
+
+def print_comparison(comparison: Comparison, console: Console) -> None:
+    _print(_text(comparison.summary, "bold"), console)
+    console.print()
+    sides = [
+        (label, f"{time(time_us)} per {comparison.per}, {verdict.cause}")
+        for label, time_us, verdict in (
+            ("Before", comparison.before_us, comparison.before),
+            ("After", comparison.after_us, comparison.after),
+        )
+    ]
+    _print_fields(sides, console)
+    for title, changes in (
+        (f"Time per {comparison.per}", comparison.parts),
+        ("Host ops, self time", comparison.ops[:TOP_ROWS]),
+        ("GPU kernels", comparison.kernels[:TOP_ROWS]),
+    ):
+        _print_table((title, "Before", "After", "Change"), map(_change_row, changes), console)
+    _print_warnings(comparison.warnings, console)
+
+
+def _print_verdict(verdict: Verdict, max_speedup: float | None, console: Console) -> None:
+    colour = {"healthy": "green", "inconclusive": "yellow"}.get(verdict.cause, "red")
+    cause = (verdict.cause, f"bold {colour}")
+    _print(Text.assemble(cause, (f": {wording.HEADLINES[verdict.cause]}", "bold")), console)
+    _print(_text(verdict.summary), console)
+    rank = None if verdict.rank is None else f"rank {verdict.rank}"
+    fields = [
+        ("Next" if verdict.cause in ("healthy", "inconclusive") else "Fix", verdict.advice),
+        ("Where", ", ".join(filter(None, (rank, verdict.node, verdict.location)))),
+        ("Gain", f"at most {wording.speedup(max_speedup)} as fast" if max_speedup else ""),
+    ]
+    if known := [(label, value) for label, value in fields if value]:
+        console.print()
+        _print_fields(known, console)
+
+
+def _print_breakdown(analysis: Analysis, console: Console) -> None:
+    shares = digest.shares(analysis.breakdown_us)
+    if not shares:
+        return
+    whose = "training thread's" if digest.cpu_only(analysis) else "GPU's"
+    _print_heading(f"Where the {whose} time went ({digest.scope(analysis)})", console)
+    table = Table.grid(padding=(0, 2))
+    table.add_column(min_width=LABEL_WIDTH, no_wrap=True)
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(no_wrap=True)
+    for share in shares:
+        colour = {"compute": "green", analysis.verdict.cause: "red"}.get(share.name, "yellow")
+        bar = Text("█" * round(share.ratio * BAR_WIDTH) or "▏", colour)
+        table.add_row(Text(share.name), Text(time(share.time_us)), Text(percent(share.ratio)), bar)
+    _print(table, console)
+    if digest.cpu_only(analysis):
+        _print(Text(digest.CPU_ONLY, "dim"), console)
+
+
+def _print_trace(trace: TraceAnalysis, console: Console) -> None:
+    if lesser := digest.lesser_findings(trace, trace.verdict):
+        _print_heading("Lesser causes", console)
+        _print_fields([(f.cause, f"{f.summary} {f.advice}") for f in lesser], console, LABEL_WIDTH)
+    if figures := digest.figures(trace):
+        _print_heading((trace.gpu and trace.gpu.name) or "Figures", console)
+        fields = [(f.label, f"{f.value} ({f.note})" if f.note else f.value) for f in figures]
+        _print_fields(fields, console, LABEL_WIDTH)
+    if trace.gpu:
+        _print_totals("Top GPU kernels", "Time", trace.gpu.top_kernels, console)
+    _print_totals("Top host ops", "Self time", trace.top_ops, console)
+
+
+def _print_totals(title: str, measure: str, totals: Sequence[Total], console: Console) -> None:
+    rows = [(wording.short_name(t.name), f"{t.count:,}", time(t.time_us)) for t in totals]
+    _print_table((title, "Calls", measure), rows[:TOP_ROWS], console)
+
+
+def _print_ranks(job: JobAnalysis, console: Console) -> None:
+    shown = digest.notable_ranks(job, RANK_ROWS)
+    headers = ["Rank", "Step", "Compute", "Main loss"]
+    if job.lags:
+        headers += ["In collectives", "Late by"]
+    rows = [_rank_row(rank, job.verdict)[: len(headers)] for rank in shown]
+    _print_table(headers, rows, console, expand=False)
+    if hidden := len(job.ranks) - len(shown):
+        _print(Text(f"and {text.counted(hidden, 'more rank')}", "dim"), console)
+
+
+def _rank_row(rank: digest.Rank, verdict: Verdict) -> list[Cell]:
+    trace, lag = rank.trace, rank.lag
+    step_us = lag.step_us if lag else trace.step_us
+    loss = digest.main_loss(trace.breakdown_us)
+    cells = (
+        str(rank.number),
+        "-" if step_us is None else time(step_us),
+        percent(trace.breakdown_us.get("compute", 0) / trace.window_us) if trace.window_us else "-",
+        f"{loss.name} {percent(loss.ratio)}" if loss else "-",
+        time(lag.collective_us) if lag else "-",
+        time(lag.late_us) if lag and lag.late_us > 0 else "-",
+    )
+    return [Text(cell, "bold red" if rank.number == verdict.rank else "") for cell in cells]
+
+
+def _change_row(change: Change) -> list[Cell]:
+    before, after = change.before_us, change.after_us
+    sides = ["-" if side is None else time(side) for side in (before, after)]
+    if before is None or after is None:
+        difference = Text("-")
+    elif after > before:
+        difference = Text(f"+{time(after - before)}", "red")
+    else:
+        difference = Text(time(after - before), "green" if after < before else "")
+    return [wording.short_name(change.name), *sides, difference]
+
+
+def _print_warnings(warnings: Sequence[str], console: Console) -> None:
+    if warnings:
+        console.print()
+        _print_fields([(Text("Warning", "yellow"), warning) for warning in warnings], console)
+
+
+def _print_heading(title: str, console: Console) -> None:
+    console.print()
+    _print(_text(title, "bold"), console)
+
+
+def _print_fields(fields: Iterable[tuple[Cell, str]], console: Console, width: int = 0) -> None:
+    """Labels, with values that wrap beside them."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(min_width=width, no_wrap=True, style="cyan")
+    table.add_column(overflow="fold")
+    for label, value in fields:
+        table.add_row(_text(label), _text(value))
+    _print(table, console)
+
+
+def _print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[Cell]], console: Console, expand: bool = True
+) -> None:
+    """A column of names, cut to fit, then columns of figures."""
+    table = Table(box=None, pad_edge=False, expand=expand)
+    for position, header in enumerate(headers):
+        justify: JustifyMethod = "right" if position else "left"
+        table.add_column(Text(header), justify=justify, no_wrap=True, ratio=None if position else 1)
+    for row in rows:
+        table.add_row(*map(_text, row))
+    if table.row_count:
+        console.print()
+        _print(table, console)
+
+
+def _print(renderable: Text | Table, console: Console) -> None:
+    console.print(renderable, width=min(console.width, MAX_WIDTH))
+
+
+def _text(cell: Cell, style: str = "") -> Text:
+    return cell if isinstance(cell, Text) else Text(text.printable(cell), style)

@@ -1,0 +1,92 @@
+"""The words and number formats that the terminal and the page share."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+from underrun import text
+from underrun.records.analysis import Part
+from underrun.records.captures import Cause
+
+HEADLINES: dict[Cause, str] = {
+    "input": "The job waits for its data",
+    "launch": "Kernels are too small to keep the GPU busy",
+    "sync": "The host keeps stopping to wait for the GPU",
+    "copy": "Copies hold up compute",
+    "communication": "Communication holds up compute",
+    "straggler": "One rank keeps the others waiting",
+    "checkpoint": "Saving checkpoints stalls the job",
+    "gc": "Garbage collection stalls the job",
+    "compile": "Compilation stalls the job",
+    "warmup": "The job is still warming up",
+    "host": "Host code holds up the job",
+    "hang": "The job has stopped making steps",
+    "memory_growth": "Memory keeps growing",
+    "healthy": "Nothing holds this job back",
+    "inconclusive": "The evidence is too thin for a verdict",
+}
+
+MEANINGS: dict[Part, str] = {
+    "compute": "useful work",
+    "input": "the next batch is not ready",
+    "launch": "the host issues work too slowly",
+    "sync": "the host stops to read results",
+    "copy": "transfers not hidden by compute",
+    "communication": "collectives not hidden by compute",
+    "straggler": "waiting for a late rank",
+    "checkpoint": "the host is saving",
+    "gc": "Python collects garbage",
+    "compile": "the host is compiling",
+    "warmup": "first-use costs",
+    "host": "other host code runs or sleeps",
+    "inconclusive": "the trace does not say",
+}
+
+_CPP_NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
+
+
+def time(microseconds: float) -> str:
+    return text.duration(microseconds / 1e6) if microseconds else "0"
+
+
+def percent(ratio: float) -> str:
+    """Never rounds a little to nothing, or nearly all to all."""
+    if 0 < ratio < 0.0005:
+        return "<0.1%"
+    if 0.9995 <= ratio < 1 - 1e-9:
+        return ">99.9%"
+    return f"{ratio:.1%}"
+
+
+def speedup(factor: float) -> str:
+    digits = 2 if factor < 2 else 1 if factor < 20 else 0
+    return f"{factor:,.{digits}f}\N{MULTIPLICATION SIGN}"
+
+
+def metric(value: float, unit: str) -> str:
+    """With a decimal prefix, as rates are quoted: `41.5 TFLOP/s`."""
+    for prefix in ("", "k", "M", "G", "T", "P"):  # noqa: B007
+        if abs(value) < 999.5 or prefix == "P":
+            break
+        value /= 1000
+    return f"{value:.3g} {prefix}{unit}"
+
+
+def clipped(name: str, limit: int) -> str:
+    return text.printable(name if len(name) <= limit else name[: limit - 1] + "…")
+
+
+def short_name(name: str) -> str:
+    """A kernel's name without the prefixes that most of them share."""
+    return _CPP_NOISE.sub("", name)
+
+
+def rank_list(ranks: Iterable[int]) -> str:
+    """`Rank 3`, or `Ranks 0-2, 5`."""
+    ordered = sorted(ranks)
+    runs = [
+        [rank for _, rank in run]
+        for _, run in groupby(enumerate(ordered), lambda item: item[1] - item[0])
+    ]
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
+    return f"Rank{'s' if len(ordered) > 1 else ''} {clipped(spans, 60)}"
