@@ -14,12 +14,18 @@ class MigInstance(Record, frozen=True):
     uuid: str
     memory_used_bytes: int | None = None
     memory_total_bytes: int | None = None
+    name: str | None = None
+    gpu_instance: int | None = None
+    """Instances with the same number share their memory and report the same figures."""
+    sm_activity_ratio: float | None = None
+    tensor_activity_ratio: float | None = None
+    dram_activity_ratio: float | None = None
 
 
-class GpuSample(Record, frozen=True):
+class GpuSample(Record, frozen=True, omit_defaults=True):
     index: int
     uuid: str
-    """With its `GPU-` prefix."""
+    """With its `GPU-` prefix. Empty for a device that has never answered."""
     error: str | None = None
     """Why the device does not answer, with the remedy. Readings are then absent."""
     name: str | None = None
@@ -34,6 +40,44 @@ class GpuSample(Record, frozen=True):
     """Active clock event reasons that hold the clocks down: thermal, power or hardware."""
     processes: tuple[GpuProcess, ...] | None = None
     mig_instances: tuple[MigInstance, ...] = ()
+    mig_enabled: bool | None = None
+    pci_bus_id: str | None = None
+    busy_seconds: float | None = None
+    """Counted since the daemon started, as are the observed seconds, PCIe bytes and XIDs."""
+    observed_seconds: float | None = None
+    """Time for which utilization is known."""
+    memory_utilization_ratio: float | None = None
+    encoder_utilization_ratio: float | None = None
+    decoder_utilization_ratio: float | None = None
+    sm_activity_ratio: float | None = None
+    sm_occupancy_ratio: float | None = None
+    tensor_activity_ratio: float | None = None
+    dram_activity_ratio: float | None = None
+    memory_reserved_bytes: int | None = None
+    memory_free_bytes: int | None = None
+    power_limit_watts: float | None = None
+    energy_joules: float | None = None
+    memory_temperature_celsius: float | None = None
+    fan_speed_ratio: float | None = None
+    sm_clock_hertz: int | None = None
+    memory_clock_hertz: int | None = None
+    clock_events: dict[str, bool] = {}
+    """Whether each reason is active, harmless ones included."""
+    ecc_errors: dict[str, int] = {}
+    """`corrected` and `uncorrected`."""
+    remapped_rows: dict[str, int] = {}
+    """`corrected` and `uncorrected`."""
+    row_remap_pending: bool | None = None
+    row_remap_failed: bool | None = None
+    pcie_replays: int | None = None
+    pcie_transmitted_bytes: int | None = None
+    pcie_received_bytes: int | None = None
+    nvlink_transmitted_bytes: int | None = None
+    nvlink_received_bytes: int | None = None
+    xids: dict[int, int] | None = None
+    """How often each code was seen."""
+    xid_seen_at: dict[int, float] = {}
+    """When each code was last seen, in seconds since the epoch."""
 
 
 class HostSample(Record, frozen=True):
@@ -41,6 +85,18 @@ class HostSample(Record, frozen=True):
     cpu_utilization_ratio: float | None = None
     memory_total_bytes: int | None = None
     memory_available_bytes: int | None = None
+    cpu_seconds: dict[str, float] = {}
+    """By mode."""
+    load: dict[str, float] = {}
+    """By window: `1m`, `5m` and `15m`."""
+    pressure_seconds: dict[str, float] = {}
+    """Time in which some task waited for `cpu`, `memory` or `io`."""
+    disk_read_bytes: dict[str, int] = {}
+    """By device, like the other disk and network counters."""
+    disk_written_bytes: dict[str, int] = {}
+    disk_busy_seconds: dict[str, float] = {}
+    network_received_bytes: dict[str, int] = {}
+    network_transmitted_bytes: dict[str, int] = {}
 
 
 class ProcessUsage(Record, frozen=True):

@@ -1,0 +1,1 @@
+"""The metrics, each stated once, and their rendering from a snapshot."""

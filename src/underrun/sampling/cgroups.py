@@ -1,0 +1,83 @@
+"""What a process's cgroups allow it, under cgroup v1 or v2.
+
+A limit may be set anywhere above the process: Slurm's is on the job, two levels up.
+"""
+
+from pathlib import Path, PurePosixPath
+
+from underrun.sampling.procfs import read, read_number, read_table
+
+_NO_V1_LIMIT = 1 << 62
+
+
+class Cgroups:
+    def __init__(self, membership: str, root: Path) -> None:
+        """`membership` is the text of /proc/PID/cgroup."""
+        chains = {}
+        for line in membership.splitlines():
+            controllers, _, path = line.partition(":")[2].partition(":")
+            for controller in controllers.split(","):
+                chains[controller] = _chain(root / controller, PurePosixPath(path))
+        unified = chains.get("", [])
+        self._cpu = chains.get("cpu", unified)
+        self._memory = chains.get("memory", unified)
+        self._freezer = chains.get("freezer", unified)[:1]
+        self._throttler = self._cpu[:1]
+
+    def frozen(self) -> bool:
+        return any(
+            "frozen 1" in read(f"{group}/cgroup.events")
+            or read(f"{group}/freezer.state").startswith(("FROZEN", "FREEZING"))
+            for group in self._freezer
+        )
+
+    def cpu_quota(self) -> float | None:
+        """In cores. The group that sets it is the one whose throttling is reported."""
+        quotas = {group: quota for group in self._cpu if (quota := _cpu_quota(group))}
+        if quotas:
+            self._throttler = [min(quotas, key=quotas.__getitem__)]
+        return min(quotas.values(), default=None)
+
+    def throttled_seconds(self) -> float | None:
+        for group in self._throttler:
+            counts = read_table(f"{group}/cpu.stat")
+            for name, per_second in (("throttled_usec", 1e6), ("throttled_time", 1e9)):
+                if name in counts:
+                    return counts[name] / per_second
+        return None
+
+    def memory_headroom_bytes(self) -> int | None:
+        headrooms = (_memory_headroom(group) for group in self._memory)
+        return min((headroom for headroom in headrooms if headroom is not None), default=None)
+
+
+def _chain(mount: Path, path: PurePosixPath) -> list[str]:
+    """A group's directory and those above it. None are visible from another cgroup namespace."""
+    if ".." in path.parts:
+        return []
+    return [f"{mount}{group}" for group in (path, *path.parents)]
+
+
+def _cpu_quota(group: str) -> float | None:
+    quota, _, period = read(f"{group}/cpu.max").partition(" ")
+    if quota.isdecimal():
+        return int(quota) / int(period)
+    quota_us = read_number(f"{group}/cpu.cfs_quota_us")
+    period_us = quota_us and read_number(f"{group}/cpu.cfs_period_us")
+    return quota_us / period_us if quota_us and period_us else None
+
+
+def _memory_headroom(group: str) -> int | None:
+    for limit_file, usage_file, prefix in (
+        ("memory.max", "memory.current", ""),
+        ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    ):
+        limit = read_number(f"{group}/{limit_file}")
+        if limit is None or limit >= _NO_V1_LIMIT:
+            continue
+        if (usage := read_number(f"{group}/{usage_file}")) is not None:
+            # A job that reads a data set fills its limit with cache, which gives way on demand.
+            counts = read_table(f"{group}/memory.stat")
+            cache = sum(counts.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
+            return max(0, limit - max(0, usage - cache))
+    return None

@@ -1,0 +1,1 @@
+"""The only code that calls NVML. It runs in a child process, since any call may never return."""

@@ -1,0 +1,104 @@
+"""The sampling process: answers each request on standard input with a sample of every GPU.
+
+Usage: python -m underrun.sampling.nvml.child PARENT_PID
+"""
+
+import ctypes
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+
+import msgspec
+import pynvml as nvml
+
+from underrun.records.samples import GpuSample
+from underrun.sampling.messages import Answer, Request
+from underrun.sampling.nvml.device import Device
+from underrun.sampling.nvml.faults import explain
+
+_PR_SET_PDEATHSIG = 1
+_PATIENCE_S = 0.25
+"""How long one GPU may keep the next waiting. A healthy one answers in a few milliseconds."""
+
+
+class Worker:
+    """Samples one GPU on a thread of its own, so that a stuck call holds up no other GPU."""
+
+    def __init__(self, index: int) -> None:
+        self.needs_restart = False
+        self._device = Device(index)
+        self._requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._samples: queue.SimpleQueue[GpuSample] = queue.SimpleQueue()
+        self._asked_at: float | None = None
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def sample(self, request: Request, patience_s: float) -> GpuSample | None:
+        if self._asked_at is None:
+            self._asked_at = time.monotonic()
+            self._requests.put(request)
+        else:
+            patience_s = 0
+        try:
+            sample = self._samples.get(timeout=patience_s)
+        except queue.Empty:
+            return None if time.monotonic() - self._asked_at < request.timeout_s else self._stuck()
+        self._asked_at = None
+        self.needs_restart = self._device.needs_restart
+        return sample
+
+    def _stuck(self) -> GpuSample:
+        # A process with a thread that cannot be killed cannot be replaced: every GPU would go dark.
+        with open(f"/proc/self/task/{self._thread.native_id}/stat", "rb") as file:
+            self.needs_restart = file.read().rpartition(b")")[2].split()[0] != b"D"
+        error = (
+            "The GPU does not answer: an NVML call is stuck, past the sampling timeout."
+            " Look for an Xid in dmesg; if it lasts, reset the GPU or reboot."
+        )
+        return GpuSample(self._device.index, self._device.uuid, error)
+
+    def _serve(self) -> None:
+        try:
+            while True:
+                self._samples.put(self._device.sample(self._requests.get().interval_s))
+        except Exception:  # A fault of ours must not pass for a stuck GPU.
+            traceback.print_exc()
+            os._exit(1)
+
+
+def answers(requests: Iterator[Request]) -> Iterator[Answer]:
+    workers: list[Worker] = []
+    try:
+        nvml.nvmlInit()
+        version = nvml.nvmlSystemGetDriverVersion()
+        for request in requests:
+            count = nvml.nvmlDeviceGetCount()
+            workers += [Worker(index) for index in range(len(workers), count)]
+            # Even if every GPU is stuck, the answer comes within half the timeout.
+            patience_s = min(_PATIENCE_S, request.timeout_s / 2 / max(1, len(workers)))
+            gpus = tuple(worker.sample(request, patience_s) for worker in workers)
+            needs_restart = any(worker.needs_restart for worker in workers)
+            yield Answer(driver_version=version, gpus=gpus, needs_restart=needs_restart)
+    except nvml.NVMLError as error:
+        yield Answer(error=explain(error))
+
+
+def main(parent_pid: int) -> None:
+    # A stuck call would never see its input close, so the kernel must end us with the daemon.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent_pid:
+        return
+    # Standard input is a socket. Answers go there too, clear of whatever the driver prints.
+    with open(sys.stdin.fileno(), "wb", closefd=False) as link:
+        for answer in answers(map(msgspec.json.Decoder(Request).decode, sys.stdin.buffer)):
+            link.write(msgspec.json.encode(answer) + b"\n")
+            link.flush()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

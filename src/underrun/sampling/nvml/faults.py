@@ -1,0 +1,35 @@
+"""NVML's errors, in words that name the remedy."""
+
+import pynvml as nvml
+
+_RESET = "Look for an Xid in dmesg; run `underrun pause`, then reset the GPU or reboot."
+_REMEDIES = {
+    nvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
+        "No NVIDIA driver: libnvidia-ml.so.1 was not found. If this machine has GPUs, install"
+        " the driver, or give the container access to it."
+    ),
+    nvml.NVML_ERROR_DRIVER_NOT_LOADED: (
+        "The NVIDIA driver is not loaded. Run `modprobe nvidia`, and check with nvidia-smi."
+    ),
+    nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        "NVIDIA driver/library version mismatch, as after an upgrade."
+        " Reload the kernel module or reboot."
+    ),
+    nvml.NVML_ERROR_NO_PERMISSION: (
+        "No permission to use the GPU. Let the daemon's user and cgroup open /dev/nvidia*."
+    ),
+    nvml.NVML_ERROR_GPU_IS_LOST: f"The GPU is lost: it has fallen off the bus. {_RESET}",
+    nvml.NVML_ERROR_RESET_REQUIRED: f"The GPU requires a reset. {_RESET}",
+}
+_LACKING = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
+
+def explain(error: nvml.NVMLError) -> str:
+    return _REMEDIES.get(
+        error.value, f'NVML answers "{error}". Check nvidia-smi, and look for an Xid in dmesg.'
+    )
+
+
+def is_lacking(error: nvml.NVMLError) -> bool:
+    """Whether the GPU or the driver merely has no such reading."""
+    return error.value in _LACKING

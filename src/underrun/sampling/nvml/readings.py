@@ -1,0 +1,171 @@
+"""Readings that need no memory of earlier ones. Each gives fields of a `GpuSample`."""
+
+from contextlib import suppress
+from typing import Any
+
+import pynvml as nvml
+
+from underrun.sampling.nvml.faults import is_lacking
+
+Handle = Any
+Fields = dict[str, Any]
+
+CLOCK_EVENTS = {
+    "idle": nvml.nvmlClocksEventReasonGpuIdle,
+    "application_setting": nvml.nvmlClocksEventReasonApplicationsClocksSetting,
+    "power_cap": nvml.nvmlClocksEventReasonSwPowerCap,
+    "hardware": nvml.nvmlClocksEventReasonHwSlowdown,
+    "sync_boost": nvml.nvmlClocksEventReasonSyncBoost,
+    "software_thermal": nvml.nvmlClocksEventReasonSwThermalSlowdown,
+    "hardware_thermal": nvml.nvmlClocksEventReasonHwThermalSlowdown,
+    "power_brake": nvml.nvmlClocksEventReasonHwPowerBrakeSlowdown,
+}
+_SLOWDOWNS = {
+    "thermal": CLOCK_EVENTS["software_thermal"] | CLOCK_EVENTS["hardware_thermal"],
+    "power": CLOCK_EVENTS["power_cap"] | CLOCK_EVENTS["power_brake"],
+    "hardware": CLOCK_EVENTS["hardware"],
+}
+_ALL_LINKS = 0xFFFFFFFF
+_UNION_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+"""By NVML's value type."""
+
+
+def field_values(device: Handle, **ids: int | tuple[int, int]) -> Fields:
+    """The NVML fields that answer, each under the name that it was given here."""
+    values = nvml.nvmlDeviceGetFieldValues(device, list(ids.values()))
+    return {
+        name: getattr(value.value, _UNION_MEMBERS[value.valueType])
+        for name, value in zip(ids, values, strict=True)
+        if value.nvmlReturn == nvml.NVML_SUCCESS and value.valueType < len(_UNION_MEMBERS)
+    }
+
+
+def name(device: Handle) -> Fields:
+    return {"name": nvml.nvmlDeviceGetName(device)}
+
+
+def minor_number(device: Handle) -> Fields:
+    return {"minor_number": nvml.nvmlDeviceGetMinorNumber(device)}
+
+
+def bus_id(device: Handle) -> Fields:
+    return {"pci_bus_id": nvml.nvmlDeviceGetPciInfo(device).busId}
+
+
+def memory(device: Handle) -> Fields:
+    try:
+        info = nvml.nvmlDeviceGetMemoryInfo(device, version=nvml.nvmlMemory_v2)
+    except nvml.NVMLError as error:
+        if not is_lacking(error):
+            raise
+        info = nvml.nvmlDeviceGetMemoryInfo(device)
+    return {
+        "memory_used_bytes": info.used,
+        "memory_total_bytes": info.total,
+        "memory_free_bytes": info.free,
+        "memory_reserved_bytes": getattr(info, "reserved", None),
+    }
+
+
+def memory_utilization(device: Handle) -> Fields:
+    return {"memory_utilization_ratio": nvml.nvmlDeviceGetUtilizationRates(device).memory / 100}
+
+
+def encoder(device: Handle) -> Fields:
+    return {"encoder_utilization_ratio": nvml.nvmlDeviceGetEncoderUtilization(device)[0] / 100}
+
+
+def decoder(device: Handle) -> Fields:
+    return {"decoder_utilization_ratio": nvml.nvmlDeviceGetDecoderUtilization(device)[0] / 100}
+
+
+def power(device: Handle) -> Fields:
+    return {"power_watts": nvml.nvmlDeviceGetPowerUsage(device) / 1000}
+
+
+def power_limit(device: Handle) -> Fields:
+    return {"power_limit_watts": nvml.nvmlDeviceGetEnforcedPowerLimit(device) / 1000}
+
+
+def energy(device: Handle) -> Fields:
+    return {"energy_joules": nvml.nvmlDeviceGetTotalEnergyConsumption(device) / 1000}
+
+
+def temperature(device: Handle) -> Fields:
+    try:
+        celsius = nvml.nvmlDeviceGetTemperatureV(device, nvml.NVML_TEMPERATURE_GPU)
+    except nvml.NVMLError_FunctionNotFound:
+        celsius = nvml.nvmlDeviceGetTemperature(device, nvml.NVML_TEMPERATURE_GPU)
+    return {"temperature_celsius": celsius}
+
+
+def memory_temperature(device: Handle) -> Fields:
+    return field_values(device, memory_temperature_celsius=nvml.NVML_FI_DEV_MEMORY_TEMP)
+
+
+def fan(device: Handle) -> Fields:
+    return {"fan_speed_ratio": nvml.nvmlDeviceGetFanSpeed(device) / 100}
+
+
+def clocks(device: Handle) -> Fields:
+    return {
+        "sm_clock_hertz": nvml.nvmlDeviceGetClockInfo(device, nvml.NVML_CLOCK_SM) * 10**6,
+        "memory_clock_hertz": nvml.nvmlDeviceGetClockInfo(device, nvml.NVML_CLOCK_MEM) * 10**6,
+    }
+
+
+def clock_events(device: Handle) -> Fields:
+    try:
+        bits = nvml.nvmlDeviceGetCurrentClocksEventReasons(device)
+    except nvml.NVMLError_FunctionNotFound:
+        bits = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(device)
+    return {
+        "clock_events": {reason: bool(bits & bit) for reason, bit in CLOCK_EVENTS.items()},
+        "slowed_by": tuple(kind for kind, mask in _SLOWDOWNS.items() if bits & mask),
+    }
+
+
+def ecc(device: Handle) -> Fields:
+    kinds = {
+        "corrected": nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED,
+        "uncorrected": nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
+    }
+    errors = {
+        label: nvml.nvmlDeviceGetTotalEccErrors(device, kind, nvml.NVML_VOLATILE_ECC)
+        for label, kind in kinds.items()
+    }
+    return {"ecc_errors": errors}
+
+
+def remapped_rows(device: Handle) -> Fields:
+    corrected, uncorrected, pending, failed = nvml.nvmlDeviceGetRemappedRows(device)
+    return {
+        "remapped_rows": {"corrected": corrected, "uncorrected": uncorrected},
+        "row_remap_pending": bool(pending),
+        "row_remap_failed": bool(failed),
+    }
+
+
+def pcie_replays(device: Handle) -> Fields:
+    return {"pcie_replays": nvml.nvmlDeviceGetPcieReplayCounter(device)}
+
+
+def nvlink(device: Handle) -> Fields:
+    kibibytes = field_values(
+        device,
+        nvlink_transmitted_bytes=(nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, _ALL_LINKS),
+        nvlink_received_bytes=(nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, _ALL_LINKS),
+    )
+    return {field: count * 1024 for field, count in kibibytes.items()}
+
+
+def process_memory(device: Handle) -> dict[int, int | None]:
+    """Bytes by pid, of compute, graphics and MPS processes."""
+    found = nvml.nvmlDeviceGetComputeRunningProcesses_v3(device)
+    for others in (
+        nvml.nvmlDeviceGetGraphicsRunningProcesses_v3,
+        nvml.nvmlDeviceGetMPSComputeRunningProcesses_v3,
+    ):
+        with suppress(nvml.NVMLError):
+            found = others(device) + found
+    return {process.pid: process.usedGpuMemory for process in found}

@@ -1,0 +1,54 @@
+"""What occupies a GPU: its MIG instances and its processes."""
+
+from contextlib import suppress
+
+import pynvml as nvml
+
+from underrun.records.samples import GpuProcess, MigInstance
+from underrun.sampling.nvml import readings
+from underrun.sampling.nvml.meters import Gpm
+from underrun.sampling.nvml.readings import Fields, Handle
+
+
+class Tenants:
+    def __init__(self) -> None:
+        self._instances: dict[str, Handle] = {}
+        self._gpm: dict[int, Gpm] = {}
+
+    def mig(self, device: Handle) -> Fields:
+        """Finds the instances afresh, since handles go stale when MIG is reconfigured."""
+        self._instances = {}
+        if nvml.nvmlDeviceGetMigMode(device)[0] != nvml.NVML_DEVICE_MIG_ENABLE:
+            return {"mig_enabled": False}
+        for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(device)):
+            with suppress(nvml.NVMLError):
+                handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(device, slot)
+                self._instances[nvml.nvmlDeviceGetUUID(handle)] = handle
+        instances = tuple(self._describe(device, uuid) for uuid in self._instances)
+        return {"mig_enabled": True, "mig_instances": instances}
+
+    def processes(self, device: Handle) -> Fields:
+        found: dict[str | None, dict[int, int | None]] = {}
+        for uuid, handle in self._instances.items():
+            with suppress(nvml.NVMLError):
+                found[uuid] = readings.process_memory(handle)
+        if not found:  # Under MIG, the whole GPU's list is for root alone.
+            found[None] = readings.process_memory(device)
+        processes = (
+            GpuProcess(pid, used, uuid)
+            for uuid, memory in found.items()
+            for pid, used in memory.items()
+        )
+        return {"processes": tuple(processes)}
+
+    def _describe(self, device: Handle, uuid: str) -> MigInstance:
+        handle = self._instances[uuid]
+        fields: Fields = {}
+        for read in (readings.name, readings.memory):
+            with suppress(nvml.NVMLError):
+                fields |= read(handle)
+        with suppress(nvml.NVMLError):
+            number = fields["gpu_instance"] = nvml.nvmlDeviceGetGpuInstanceId(handle)
+            fields |= self._gpm.setdefault(number, Gpm(number))(device)
+        kept = {name: fields[name] for name in MigInstance.__struct_fields__ if name in fields}
+        return MigInstance(uuid, **kept)
