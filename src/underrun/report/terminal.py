@@ -87,11 +87,11 @@ def _print_breakdown(analysis: Analysis, console: Console) -> None:
         return
     whose = "training thread's" if digest.cpu_only(analysis) else "GPU's"
     _print_heading(f"Where the {whose} time went ({digest.scope(analysis)})", console)
-    table = Table.grid(padding=(0, 2))
+    table = Table.grid(padding=(0, 2), expand=True)
     table.add_column(min_width=LABEL_WIDTH, no_wrap=True)
     table.add_column(justify="right", no_wrap=True)
     table.add_column(justify="right", no_wrap=True)
-    table.add_column(no_wrap=True)
+    table.add_column(no_wrap=True, overflow="crop", ratio=1)
     for share in shares:
         colour = {"compute": "green", analysis.verdict.cause: "red"}.get(share.name, "yellow")
         bar = Text("█" * round(share.ratio * BAR_WIDTH) or "▏", colour)
@@ -194,7 +194,12 @@ def _print_table(
 
 
 def _print(renderable: Text | Table, console: Console) -> None:
-    console.print(renderable, width=min(console.width, MAX_WIDTH))
+    """Without the spaces that rich pads lines with, which spoil a report that is pasted."""
+    options = console.options.update_width(min(console.width, MAX_WIDTH))
+    for segments in console.render_lines(renderable, options, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line)
 
 
 def _text(cell: Cell, style: str = "") -> Text:

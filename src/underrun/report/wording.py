@@ -65,11 +65,11 @@ def speedup(factor: float) -> str:
 
 def metric(value: float, unit: str) -> str:
     """With a decimal prefix, as rates are quoted: `41.5 TFLOP/s`."""
-    for prefix in ("", "k", "M", "G", "T", "P"):  # noqa: B007
-        if abs(value) < 999.5 or prefix == "P":
-            break
+    for prefix in ("", "k", "M", "G", "T"):
+        if abs(value) < 999.5:
+            return f"{value:.3g} {prefix}{unit}"
         value /= 1000
-    return f"{value:.3g} {prefix}{unit}"
+    return f"{value:.3g} P{unit}"
 
 
 def clipped(name: str, limit: int) -> str:

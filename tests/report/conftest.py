@@ -1,0 +1,132 @@
+"""Analyses made to order: every field filled, with any name in every place that takes one."""
+
+import pytest
+
+from underrun.records.analysis import (
+    Copies,
+    Finding,
+    Flops,
+    Gpu,
+    JobAnalysis,
+    Label,
+    Lane,
+    RankLag,
+    Spread,
+    Step,
+    Timeline,
+    Total,
+    TraceAnalysis,
+)
+from underrun.records.captures import Capture, CapturedProcess, Verdict
+from underrun.records.jobs import Job
+
+STEP_US = 10_000.0
+PARTS_US = {"input": 6000.0, "compute": 3000.0, "gc": 1000.0}
+"""Of each step, in the order in which they happen."""
+
+
+def lane(name, kind, spans):
+    starts, durations, labels = zip(*spans, strict=True)
+    return Lane(name, kind, starts, durations, labels, (0,) * len(spans), (1,) * len(spans))
+
+
+def timeline(name, steps):
+    starts = [step * STEP_US for step in range(steps)]
+    account = [
+        span
+        for at in starts
+        for span in ((at, 6000.0, 0), (at + 6000, 3000.0, 1), (at + 9000, 1000.0, 2))
+    ]
+    return Timeline(
+        labels=(*(Label(part, part) for part in PARTS_US), Label(name), Label(name, "compute")),
+        lanes=(
+            lane("account", "account", account),
+            lane(name, "host", [(at, 6000.0, 3) for at in starts]),
+            lane(name, "gpu", [(at + 6000, 3000.0, 4) for at in starts]),
+        ),
+    )
+
+
+def trace(name="aten::mm", steps=3, rank=None, drawn=True):
+    window_us = steps * STEP_US
+    spread = Spread(10.0, 20.0, 30.0)
+    location = f"train.py:42 in {name}"
+    return TraceAnalysis(
+        verdict=Verdict("input", f"It waits in {name}.", "Set `num_workers=8`.", None, location),
+        warnings=(f"Dropped {name}.",),
+        window_us=window_us,
+        breakdown_us={part: time * steps for part, time in PARTS_US.items()},
+        gpu=Gpu(
+            busy_us=3000.0 * steps,
+            span_us=window_us - 7000,
+            kernels=steps,
+            exposed_communication_us=0.0,
+            name=name,
+            communication_us=500.0,
+            overlap_ratio=1.0,
+            idle_us={"host_wait": 7000.0 * steps},
+            time_by_kind_us={"matmul": 3000.0 * steps},
+            top_kernels=(Total(name, steps, 3000.0 * steps, "matmul"),) * 20,
+            kernel_us=spread,
+            launch_delay_us=spread,
+            queue_depth=spread,
+            copies=(Copies(name, 1, 100.0, 1_200_000, 12e9), Copies(name, 1, 1.0)),
+        ),
+        file=name,
+        events=10 * steps,
+        rank=rank,
+        findings=(
+            Finding("input", 6000.0 * steps, 0.6, "Waits.", "Add workers.", 2.5, name, location),
+            Finding("gc", 1000.0 * steps, 0.1, f"Collects in {name}.", "Freeze.", 1.11),
+        ),
+        step_us=STEP_US,
+        step_count=steps,
+        steps=tuple(Step(i, i * STEP_US, STEP_US, PARTS_US, 50.0) for i in range(min(steps, 200))),
+        top_ops=(Total(name, steps, 6000.0 * steps, gpu_us=3000.0),) * 20,
+        flops=Flops(1e12, 41.5e12, 2e9),
+        timeline=timeline(name, steps) if drawn else None,
+    )
+
+
+def job(size, straggler=1, name="aten::mm", steps=3):
+    drawn = {*range(7), straggler}
+    return JobAnalysis(
+        verdict=Verdict("straggler", f"Late in {name}.", "Look at it.", straggler, node=name),
+        ranks=tuple(trace(name, steps, rank, rank in drawn) for rank in range(size)),
+        breakdown_us={"compute": 6000.0, "straggler": 3000.0},
+        common_steps=steps,
+        lags=tuple(
+            RankLag(rank, STEP_US, *((100.0, 4900.0) if rank == straggler else (5000.0, 0.0)))
+            for rank in range(size)
+        ),
+    )
+
+
+def capture(name="loader", verdict=None):
+    return Capture(
+        id="c-1234",
+        trigger="low_utilization",
+        state="done",
+        reason=f"Utilization was 12% for {name}.",
+        created_at=1_800_000_000.0,
+        job=Job(name, "slurm", "uid:1000", user=name),
+        pids=(77,),
+        node=name,
+        verdict=verdict,
+        processes=(CapturedProcess(77, 0, (name,), steps=3, pause_s=0.25, note=f"Cut by {name}."),),
+    )
+
+
+@pytest.fixture
+def make_trace():
+    return trace
+
+
+@pytest.fixture
+def make_job():
+    return job
+
+
+@pytest.fixture
+def make_capture():
+    return capture

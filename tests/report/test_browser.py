@@ -1,0 +1,139 @@
+"""The page in Chromium, opened from a file as its readers open it."""
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from support import require_program, wait_until
+
+from underrun.report.html import render
+
+HOSTILE = '"><img src=x onerror=alert(1)></script><!--<script>`<b>`{{7*7}}\u202e\ud800'
+STILL_TEXT = '"><img src=x onerror=alert(1)></script><!--<script>'
+ACCOUNT_Y, HOST_Y, GPU_Y = 72, 112, 152
+"""The middles of the lanes of `make_trace`, in pixels from the top of the canvas."""
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = require_program("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def open_report(browser, tmp_path):
+    """Any request, dialog, console message or script error fails the test."""
+    file = tmp_path / "report.html"
+    page = browser.new_page(viewport={"width": 1200, "height": 1400})
+    requests, complaints = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda complaint: complaints.append(str(complaint)))
+
+    def open_report(analysis, title="title", capture=None):
+        file.write_text(render(analysis, title=title, capture=capture), encoding="utf-8")
+        page.goto(file.as_uri())
+        return page
+
+    yield open_report
+    page.close()
+    assert requests == [file.as_uri()]
+    assert complaints == []
+
+
+def point(page, fraction, y):
+    box = page.locator("canvas:visible").bounding_box()
+    return box["x"] + fraction * box["width"], box["y"] + y
+
+
+def tooltip(page, fraction, y):
+    page.mouse.move(*point(page, fraction, y))
+    return page.locator("#tooltip")
+
+
+def in_view(page):
+    return expect(page.locator(".range:visible"))
+
+
+def pixel(page, fraction, y):
+    """Read from a copy: Chromium warns of repeated reads from one canvas."""
+    read = """(canvas, [fraction, y]) => {
+        const pen = new OffscreenCanvas(1, 1).getContext("2d");
+        pen.drawImage(canvas, -Math.round(fraction * canvas.width), -y);
+        return [...pen.getImageData(0, 0, 1, 1).data];
+    }"""
+    return page.locator("canvas").evaluate(read, [fraction, y])
+
+
+def test_the_wheel_zooms_about_the_pointer_and_dragging_pans(open_report, make_trace):
+    page = open_report(make_trace())
+    in_view(page).to_have_text("all 30 ms")
+    page.mouse.move(*point(page, 0.8, HOST_Y))
+    page.mouse.wheel(0, -200)
+    in_view(page).to_have_text("15 ms from 12.0 ms")
+    page.mouse.move(*point(page, 0.2, HOST_Y))
+    page.mouse.down()
+    page.mouse.move(*point(page, 0.4, HOST_Y))
+    page.mouse.up()
+    in_view(page).to_have_text("15 ms from 9.0 ms")
+    page.get_by_text("Reset").click()
+    in_view(page).to_have_text("all 30 ms")
+
+
+def test_buttons_keys_steps_and_events_zoom_too(open_report, make_trace):
+    page = open_report(make_trace())
+    page.mouse.dblclick(*point(page, 0.4, HOST_Y))
+    in_view(page).to_have_text("6.36 ms from 9.82 ms")
+    page.keyboard.press("0")
+    page.get_by_label("Zoom in").click()
+    in_view(page).to_have_text("15 ms from 7.5 ms")
+    for _ in range(6):
+        page.locator("canvas").press("ArrowRight")
+    in_view(page).to_have_text("15 ms from 15.0 ms")
+    page.locator(".steps").get_by_role("button", name="1").click()
+    in_view(page).to_have_text("10.6 ms from 9.7 ms")
+
+
+def test_a_gap_on_the_gpu_has_the_colour_and_the_name_of_its_cause(open_report, make_trace):
+    page = open_report(make_trace())
+    *cause, _ = pixel(page, 0.11, ACCOUNT_Y)
+    *gap, opacity = pixel(page, 0.11, GPU_Y)
+    assert gap == pytest.approx(cause, abs=5)
+    assert 0 < opacity < 255
+    assert pixel(page, 0.28, GPU_Y) == pixel(page, 0.28, ACCOUNT_Y) != [*cause, 255]
+    expect(tooltip(page, 0.11, GPU_Y)).to_contain_text("the next batch is not ready")
+    expect(tooltip(page, 0.25, GPU_Y)).to_contain_text("aten::mm3 ms, from 6.00 ms")
+
+
+def test_hostile_names_stay_text(open_report, make_job, make_capture):
+    page = open_report(make_job(2, name=HOSTILE), HOSTILE, make_capture(HOSTILE))
+    assert STILL_TEXT in page.title()
+    for place in ("#verdict", "#warnings", "#capture", ".kernels:visible", ".ops:visible"):
+        expect(page.locator(place)).to_contain_text(STILL_TEXT)
+    page.locator("canvas:visible").hover(position={"x": 50, "y": HOST_Y})
+    expect(page.locator("#tooltip")).to_contain_text(STILL_TEXT)
+    assert page.locator("img, code b").count() == 0
+    assert "\u202e" not in page.content()
+
+
+def test_the_straggler_shows_first_and_other_ranks_on_request(open_report, make_job):
+    page = open_report(make_job(8, straggler=5))
+    expect(page.locator(".findings:visible h2")).to_have_text("Causes on rank 5")
+    page.locator("nav").get_by_role("button", name="2").click()
+    expect(page.locator(".findings:visible h2")).to_have_text("Causes on rank 2")
+    in_view(page).to_have_text("all 30 ms")
+
+
+def test_a_narrow_window_needs_no_sideways_scrolling(open_report, make_job, make_capture):
+    name = "kernel" * 100
+    page = open_report(make_job(500, name=name, steps=200), name, make_capture(name))
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_the_timeline_follows_the_colour_scheme(open_report, make_trace):
+    page = open_report(make_trace())
+    light = pixel(page, 0.15, HOST_Y)
+    page.emulate_media(color_scheme="dark")
+    wait_until(lambda: sum(pixel(page, 0.15, HOST_Y)) < sum(light), "a darker timeline")
