@@ -21,7 +21,7 @@ _CONTAINER = re.compile(
 _USER_MANAGER = re.compile(r"user@[1-9][0-9]*\.service")
 _SLURM = re.compile(
     r"/slurm[^/]*/uid_[0-9]+/job_([0-9]+)/"  # v1
-    r"|slurmstepd[^/]*\.scope/(?:job_([0-9]+)|(?!system/)([0-9A-Za-z]{1,32}))/"  # v2
+    r"|slurmstepd[^/]*\.scope/(?:job_([0-9]+)|(s[0-9A-Z]{13}))/"  # v2
 )
 
 

@@ -125,7 +125,7 @@ class _Reader:
         if ":" in key:
             return "Put a space after the colon."
         plain = _shorten(key).lower().replace("-", "_")
-        everywhere = [full for full in _all_keys(self._root) if f".{full}".endswith(f".{plain}")]
+        everywhere = [full for full in all_keys(self._root) if f".{full}".endswith(f".{plain}")]
         if everywhere and plain not in siblings:
             return f"Did you mean {' or '.join(everywhere)}? Indent each key under its section."
         if close := difflib.get_close_matches(plain, siblings, n=1):
@@ -142,11 +142,11 @@ def _fields(record: type[Record]) -> dict[str, tuple[str, Any]]:
     }
 
 
-def _all_keys(record: type[Record]) -> Iterator[str]:
+def all_keys(record: type[Record]) -> Iterator[str]:
     for key, (_, hint) in _fields(record).items():
         yield key
         if get_origin(hint) is None:
-            yield from (f"{key}.{inner}" for inner in _all_keys(hint))
+            yield from (f"{key}.{inner}" for inner in all_keys(hint))
 
 
 def _is_null(node: yaml.Node) -> bool:

@@ -25,7 +25,7 @@ CREATE INDEX IF NOT EXISTS by_age ON captures (created_at, id);
 """
 _PUT = "REPLACE INTO captures VALUES (?, ?, ?, ?, ?, ?, ?)"
 _DELETE = "DELETE FROM captures WHERE id = ?"
-_CORRUPT = (sqlite3.Error, OSError, ValueError)
+_TROUBLE = (sqlite3.Error, OSError, ValueError)
 
 
 class Entry(Record, frozen=True):
@@ -47,7 +47,7 @@ class Index:
         self._in_memory = False
         try:
             self._db = self._open(path)
-        except _CORRUPT as error:
+        except _TROUBLE as error:
             self._rebuild(error)
 
     def put(self, entry: Entry) -> None:
@@ -83,7 +83,9 @@ class Index:
     def close(self) -> None:
         self._db.close()
 
-    def _run(self, query: str, values: Any, convert: Callable[..., Any] = tuple) -> list[Any]:
+    def _run(
+        self, query: str, values: Any, convert: Callable[..., Any] = lambda: None
+    ) -> list[Any]:
         def attempt() -> list[Any]:
             with self._db:
                 return [convert(*row) for row in self._db.execute(query, values)]
@@ -92,7 +94,7 @@ class Index:
             return attempt()
         except sqlite3.ProgrammingError:
             raise
-        except _CORRUPT as error:
+        except _TROUBLE as error:
             self._db.close()
             self._rebuild(error)
         try:
@@ -108,7 +110,7 @@ class Index:
             for suffix in ("-journal", ""):
                 Path(f"{self._path}{suffix}").unlink(missing_ok=True)
             self._db, self._in_memory = self._open(self._path), False
-        except _CORRUPT:
+        except _TROUBLE:
             self._db, self._in_memory = self._open(None), True
 
     def _open(self, path: Path | None) -> sqlite3.Connection:

@@ -31,14 +31,14 @@ class Layout:
         self._state = root / "state"
         self.index_path = root / "index.sqlite"
         disk.make_directory(root)
-        with contextlib.ExitStack() as undo, disk.explained("open", root):
+        with contextlib.ExitStack() as held, disk.explained("open", root):
             # The directory itself is locked, since that works on a full or read-only disk.
-            self._lock = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
-            undo.callback(os.close, self._lock)
-            self._take_lock()
+            descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+            held.callback(os.close, descriptor)
+            self._lock(descriptor)
             self._check_format()
             self._check_private()
-            undo.pop_all()
+            self._held = held.pop_all()
         with contextlib.suppress(UnderrunError):  # Each write tries again, and reports it.
             self.prepare()
         disk.remove_partial_files(root)
@@ -51,7 +51,7 @@ class Layout:
             disk.write_file(self._root / FORMAT_FILE, b"%d\n" % FORMAT)
 
     def close(self) -> None:
-        os.close(self._lock)
+        self._held.close()
 
     def ids(self) -> list[str]:
         with disk.explained("list", self._captures), contextlib.suppress(FileNotFoundError):
@@ -114,9 +114,9 @@ class Layout:
                     total += entry.stat(follow_symlinks=False).st_size
         return total
 
-    def _take_lock(self) -> None:
+    def _lock(self, descriptor: int) -> None:
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UnderrunError(
                 f"Another daemon is using {self._root}. Stop it, or give this one its own data_dir."

@@ -36,6 +36,7 @@ class Clock(Record, frozen=True):
 def surplus(
     holdings: Iterable[Holding],
     *,
+    now: float,
     expired_before: float,
     max_size_bytes: int,
     owner_bytes: float,
@@ -46,7 +47,7 @@ def surplus(
     used: Counter[str] = Counter()
     queues: dict[str, deque[Holding]] = {}
     newest = None
-    for holding in sorted(holdings, key=lambda holding: (holding.created_at, holding.id)):
+    for holding in sorted(holdings, key=lambda holding: _seniority(holding, now)):
         if not holding.recording and holding.created_at < expired_before:
             doomed.append(holding.id)
             continue
@@ -71,3 +72,8 @@ def surplus(
     while used.total() > max_size_bytes and any(queues.values()):
         remove_oldest(max((owner for owner in queues if queues[owner]), key=used.__getitem__))
     return doomed
+
+
+def _seniority(holding: Holding, now: float) -> tuple[bool, float, str]:
+    """Oldest first. One dated in the future was made before the clock was set back."""
+    return (holding.created_at < now + MIN_JUMP_S, holding.created_at, holding.id)

@@ -85,6 +85,7 @@ class Store:
         self._clock = (self._clock or retention.Clock(newest)).advanced_to(now, max_age_s)
         doomed = retention.surplus(
             holdings,
+            now=now,
             expired_before=now - max_age_s if self._clock.jumped_at is None else -math.inf,
             max_size_bytes=max_size_bytes,
             owner_bytes=max_size_bytes * owner_share,
