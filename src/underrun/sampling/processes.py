@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from underrun.records.samples import ProcessUsage
 from underrun.sampling.cgroups import Cgroups
 from underrun.sampling.procfs import read, read_number, read_table
@@ -18,6 +20,10 @@ _SURVEY_EVERY = 5
 """Samples between looks at limits, and for workers that the main thread did not fork."""
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_NO_WORKERS_SEEN = dict.fromkeys(
+    ("workers", "worker_cpu_seconds", "worker_runqueue_seconds", "worker_io_wait_seconds")
+)
+"""For a kernel that does not list children."""
 
 
 class _Task(NamedTuple):
@@ -41,6 +47,7 @@ class ProcessSampler:
         self._tasks: dict[int, _Task] = {}
         self._cgroups = Cgroups(read(f"{proc}/{pid}/cgroup"), cgroups)
         self._counts_io_wait = read_number(f"{proc}/sys/kernel/task_delayacct") != 0
+        self._sees_workers = os.path.exists(f"{proc}/{pid}/task/{pid}/children")
         self._samples = 0
         self._sums: dict[str, int] = {}
         self._totals: dict[str, int] = {}
@@ -66,7 +73,7 @@ class ProcessSampler:
             "cpu", sum(task.own_ticks + task.reaped_ticks for task in everyone) - main.own_ticks
         )
         pages = sum(t.private_pages for t in everyone) + max(t.shared_pages for t in everyone)
-        return ProcessUsage(
+        usage = ProcessUsage(
             cpu_seconds=(main.own_ticks + worker_ticks) / _TICKS_PER_S,
             resident_bytes=pages * _PAGE_BYTES,
             read_bytes=self._io("read_bytes"),
@@ -82,6 +89,7 @@ class ProcessSampler:
             throttled_seconds=self._cgroups.throttled_seconds(),
             memory_headroom_bytes=self._headroom_bytes,
         )
+        return usage if self._sees_workers else replace(usage, **_NO_WORKERS_SEEN)
 
     def _find_family(self, survey: bool, registered: Container[int]) -> list[int]:
         """The process and its descendants, each after its parent."""

@@ -28,6 +28,7 @@ It leaves room for NVML's start, which takes seconds for each GPU without persis
 """
 _REAP_POLL_S = 0.02
 _MAX_ANSWER_BYTES = 16 << 20
+_STARTING = "NVML is starting."
 _PAUSED = "GPU sampling is paused. Run `underrun resume`."
 _STUCK = (
     "NVML does not answer: a driver call is stuck, past the sampling timeout."
@@ -41,7 +42,7 @@ class GpuSampler:
 
     def __init__(self, interval_s: float, timeout_s: float, on_sample: Callable[[], None]) -> None:
         self.gpus: tuple[GpuSample, ...] = ()
-        self.state = SourceState(error="NVML is starting.")
+        self.state = SourceState(error=_STARTING)
         self.driver_version: str | None = None
         self.paused = False
         self._request = Request(interval_s, timeout_s)
@@ -66,7 +67,7 @@ class GpuSampler:
 
     def resume(self) -> None:
         if self.paused:
-            self.paused = False
+            self.paused, self.state = False, replace(self.state, error=_STARTING)
             self._wake.set()
 
     async def run(self) -> NoReturn:
@@ -201,7 +202,7 @@ def _start_child() -> tuple[socket.socket, "subprocess.Popen[bytes]"]:
     with theirs:
         return ours, subprocess.Popen(
             # With -S no sitecustomize or .pth file runs, so the child needs our own path.
-            [sys.executable, "-S", "-m", "underrun.sampling.nvml.child", str(os.getpid())],
+            [sys.executable, "-S", "-m", "underrun.sampling.nvml", str(os.getpid())],
             env={
                 **os.environ,
                 "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),

@@ -1,17 +1,12 @@
-"""The sampling process: answers each request on standard input with a sample of every GPU.
+"""The sampling process: answers each request with a sample of every GPU."""
 
-Usage: python -m underrun.sampling.nvml.child PARENT_PID
-"""
-
-import ctypes
 import os
 import queue
-import signal
-import sys
 import threading
 import time
 import traceback
 from collections.abc import Iterator
+from typing import BinaryIO
 
 import msgspec
 import pynvml as nvml
@@ -21,7 +16,6 @@ from underrun.sampling.messages import Answer, Request
 from underrun.sampling.nvml.device import Device
 from underrun.sampling.nvml.faults import explain
 
-_PR_SET_PDEATHSIG = 1
 _PATIENCE_S = 0.25
 """How long one GPU may keep the next waiting. A healthy one answers in a few milliseconds."""
 
@@ -71,7 +65,7 @@ class Worker:
             os._exit(1)
 
 
-def answers(requests: Iterator[Request]) -> Iterator[Answer]:
+def _answer(requests: Iterator[Request]) -> Iterator[Answer]:
     workers: list[Worker] = []
     try:
         nvml.nvmlInit()
@@ -88,17 +82,7 @@ def answers(requests: Iterator[Request]) -> Iterator[Answer]:
         yield Answer(error=explain(error))
 
 
-def main(parent_pid: int) -> None:
-    # A stuck call would never see its input close, so the kernel must end us with the daemon.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent_pid:
-        return
-    # Standard input is a socket. Answers go there too, clear of whatever the driver prints.
-    with open(sys.stdin.fileno(), "wb", closefd=False) as link:
-        for answer in answers(map(msgspec.json.Decoder(Request).decode, sys.stdin.buffer)):
-            link.write(msgspec.json.encode(answer) + b"\n")
-            link.flush()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))
+def serve(requests: BinaryIO, answers: BinaryIO) -> None:
+    for answer in _answer(map(msgspec.json.Decoder(Request).decode, requests)):
+        answers.write(msgspec.json.encode(answer) + b"\n")
+        answers.flush()

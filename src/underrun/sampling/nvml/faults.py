@@ -4,10 +4,6 @@ import pynvml as nvml
 
 _RESET = "Look for an Xid in dmesg; run `underrun pause`, then reset the GPU or reboot."
 _REMEDIES = {
-    nvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
-        "No NVIDIA driver: libnvidia-ml.so.1 was not found. If this machine has GPUs, install"
-        " the driver, or give the container access to it."
-    ),
     nvml.NVML_ERROR_DRIVER_NOT_LOADED: (
         "The NVIDIA driver is not loaded. Run `modprobe nvidia`, and check with nvidia-smi."
     ),

@@ -58,6 +58,7 @@ class Utilization:
     def _buffered(self, device: Handle) -> list[int]:
         # The costliest call of a sample. pynvml's wrapper makes it twice, to learn the size.
         count = ctypes.c_uint(_BUFFER_ROOM)
+        self._seen_us = min(self._seen_us, time.time_ns() // 1000)  # The clock may be set back.
         try:
             status = nvml._nvmlGetFunctionPointer("nvmlDeviceGetSamples")(
                 device,

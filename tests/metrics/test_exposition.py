@@ -1,0 +1,165 @@
+import subprocess
+from typing import get_args
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from prometheus_client.parser import text_string_to_metric_families
+from support import require_program
+
+from underrun.metrics.catalogue import CATALOGUE
+from underrun.metrics.exposition import render
+from underrun.protocol import PHASES, STEP_BUCKETS_S
+from underrun.records.captures import Cause, Trigger
+from underrun.records.jobs import Job
+from underrun.records.samples import GpuSample, MigInstance, SourceState
+from underrun.records.snapshot import JobAccount, ProcessSnapshot, Progress, Snapshot
+
+MIB = 1 << 20
+
+
+def filled(kind):
+    """A value of that type in which nothing is unknown or empty."""
+    types = msgspec.inspect
+    match kind:
+        case types.StructType():
+            return kind.cls(**{f.name: filled(f.type) for f in kind.fields if f.name != "error"})
+        case types.UnionType():
+            return filled(kind.types[0])
+        case types.DictType():
+            return {filled(kind.key_type): filled(kind.value_type)}
+        case types.VarTupleType(item_type=types.IntType()):
+            return (1,) * (len(STEP_BUCKETS_S) + 1)
+        case types.VarTupleType():
+            return (filled(kind.item_type),)
+        case types.TupleType():
+            return tuple(map(filled, kind.item_types))
+        case types.LiteralType():
+            return kind.values[0]
+    return {types.StrType: "x", types.BoolType: True}.get(type(kind), 2)
+
+
+FULL = filled(msgspec.inspect.type_info(Snapshot))
+
+
+def samples(snapshot, **options):
+    families = text_string_to_metric_families(render(snapshot, **options).decode())
+    return [sample for family in families for sample in family.samples]
+
+
+def series(snapshot, name):
+    return [(sample.labels, sample.value) for sample in samples(snapshot) if sample.name == name]
+
+
+def by(snapshot, name, label):
+    return {labels[label]: value for labels, value in series(snapshot, name)}
+
+
+@pytest.mark.parametrize("snapshot", [Snapshot(), FULL], ids=["empty", "full"])
+def test_promtool_has_no_complaint(snapshot):
+    command = [require_program("promtool"), "check", "metrics"]
+    result = subprocess.run(command, input=render(snapshot), capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_every_metric_of_the_catalogue_is_served_once():
+    stated = [m.name for groups in CATALOGUE.values() for group in groups for m in group.metrics]
+    lines = render(FULL).decode().splitlines()
+    assert [line.split()[2] for line in lines if line.startswith("# TYPE")] == stated
+    assert len(set(stated)) == len(stated)
+
+
+def test_no_label_is_one_that_prometheus_sets():
+    labels = {label for sample in samples(FULL) for label in sample.labels}
+    assert "job_id" in labels
+    assert not labels & {"job", "instance", "pod", "namespace", "pid"}
+
+
+def test_unknown_is_absent_and_zero_is_zero():
+    gpus = (GpuSample(0, "GPU-a", utilization_ratio=0.0), GpuSample(1, "GPU-b", error="Lost."))
+    snapshot = Snapshot(gpus=gpus, sources={"nvml": SourceState(), "host": SourceState("Down.")})
+    assert series(snapshot, "underrun_gpu_utilization_ratio") == [
+        ({"gpu": "0", "uuid": "GPU-a"}, 0)
+    ]
+    assert by(snapshot, "underrun_gpu_up", "gpu") == {"0": 1, "1": 0}
+    assert by(snapshot, "underrun_source_up", "source") == {"nvml": 1, "host": 0}
+    assert b"underrun_gpu_power_watts" not in render(snapshot)
+
+
+def test_known_counters_start_at_zero():
+    snapshot = Snapshot(captures={"manual": 3}, processes=(ProcessSnapshot("7", 0, Progress()),))
+    triggers = dict.fromkeys(get_args(Trigger), 0)
+    assert by(snapshot, "underrun_captures_total", "trigger") == triggers | {"manual": 3}
+    assert by(snapshot, "underrun_capture_failures_total", "trigger") == triggers
+    assert by(snapshot, "underrun_verdicts_total", "cause") == dict.fromkeys(get_args(Cause), 0)
+    assert by(snapshot, "underrun_process_phase_seconds_total", "phase") == dict.fromkeys(PHASES, 0)
+
+
+def test_the_step_histogram_is_cumulative():
+    buckets = (2, 0, 3, *[0] * (len(STEP_BUCKETS_S) - 3), 1)
+    progress = Progress(steps=7, step_seconds=200.5, step_buckets=buckets)
+    snapshot = Snapshot(processes=(ProcessSnapshot("7", 3, progress),))
+    name, labels = "underrun_process_step_duration_seconds", {"job_id": "7", "rank": "3"}
+    counts = by(snapshot, f"{name}_bucket", "le")
+    assert [counts[le] for le in ("0.002", "0.005", "0.01", "120.0", "+Inf")] == [2, 2, 5, 5, 6]
+    assert series(snapshot, f"{name}_count") == [(labels, 6)]
+    assert series(snapshot, f"{name}_sum") == [(labels, 200.5)]
+
+
+def test_an_agent_with_other_buckets_loses_only_its_histogram():
+    snapshot = Snapshot(processes=(ProcessSnapshot("7", 0, Progress(5, step_buckets=(5,))),))
+    assert by(snapshot, "underrun_process_steps_total", "rank") == {"0": 5}
+    assert b"step_duration" not in render(snapshot)
+
+
+def test_jobs_are_joined_to_their_gpus_and_charged_their_own_time():
+    instances = tuple(MigInstance(f"MIG-{n}", memory_used_bytes=5, gpu_instance=1) for n in "ab")
+    snapshot = Snapshot(
+        gpus=(GpuSample(0, "GPU-a"), GpuSample(6, "GPU-b", mig_instances=instances)),
+        job_gpus=(("1", "GPU-a"), ("2", "MIG-a"), ("2", "MIG-b"), ("3", "GPU-gone")),
+        accounts=(JobAccount("1", 10.0, 4.0, {"input": 3.0}), JobAccount("2", 5.0)),
+    )
+    assert [labels for labels, _ in series(snapshot, "underrun_job_gpu_info")] == [
+        {"job_id": "1", "gpu": "0", "uuid": "GPU-a"},
+        {"job_id": "2", "gpu": "6", "uuid": "GPU-b"},
+    ]
+    assert by(snapshot, "underrun_job_gpu_allocated_seconds_total", "job_id") == {"1": 10, "2": 5}
+    assert by(snapshot, "underrun_job_gpu_idle_seconds_total", "job_id") == {"1": 4}
+    assert by(snapshot, "underrun_job_gpu_explained_idle_seconds_total", "cause") == {"input": 3}
+    assert len(series(snapshot, "underrun_mig_memory_used_bytes")) == 1
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.text(st.sampled_from('\\"\n{},=# n') | st.characters(codec="utf-8"), min_size=1))
+def test_any_text_stays_one_label(text):
+    snapshot = Snapshot(jobs=(Job(text, "slurm", "uid:1", user=text),))
+    assert series(snapshot, "underrun_job_info") == [
+        ({"job_id": text, "kind": "slurm", "user": text}, 1)
+    ]
+
+
+def test_a_name_that_is_not_utf8_does_not_spoil_the_scrape():
+    snapshot = Snapshot(jobs=(Job("1", "process", "uid:1", user="a\udcffb"),))
+    assert by(snapshot, "underrun_job_info", "user") == {"a?b": 1}
+
+
+def test_dcgm_names_are_served_on_request_in_their_own_units():
+    gpu = replace(
+        FULL.gpus[0], utilization_ratio=0.57, memory_used_bytes=300 * MIB, energy_joules=1.5,
+        sm_clock_hertz=1_980_000_000, xids={13: 1, 79: 5}, xid_seen_at={13: 20.0, 79: 10.0},
+        remapped_rows={"corrected": 1, "uncorrected": 0}, minor_number=5,
+    )  # fmt: skip
+    snapshot = Snapshot(gpus=(gpu,))
+    lines = render(snapshot, dcgm_names=True).decode().splitlines()
+    served = [line.removeprefix("DCGM_FI_DEV_") for line in lines if line.startswith("DCGM")]
+    values = {line.partition("{")[0]: float(line.split()[-1]) for line in served}
+    assert len(values) == 18
+    expected = {
+        "GPU_UTIL": 57, "FB_USED": 300, "TOTAL_ENERGY_CONSUMPTION": 1500, "SM_CLOCK": 1980,
+        "XID_ERRORS": 13, "CORRECTABLE_REMAPPED_ROWS": 1,
+    }  # fmt: skip
+    assert expected.items() <= values.items()
+    assert '{gpu="2",UUID="x",pci_bus_id="x",device="nvidia5",modelName="x",Hostname=' in served[0]
+    assert b"DCGM" not in render(snapshot)
