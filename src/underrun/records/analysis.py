@@ -16,6 +16,8 @@ Part = Literal["compute", Cause]
 KernelKind = Literal["matmul", "attention", "convolution", "communication", "memory", "other"]
 """`memory` is copies and memsets."""
 
+IdleKind = Literal["host_wait", "kernel_wait", "other"]
+
 
 class Finding(Record, frozen=True):
     """One cause's share of the account."""
@@ -77,7 +79,7 @@ class Gpu(Record, frozen=True):
     communication_us: float = 0.0
     overlap_ratio: float | None = None
     """The share of `communication_us` that compute hides."""
-    idle_us: dict[Literal["host_wait", "kernel_wait", "other"], float] = {}
+    idle_us: dict[IdleKind, float] = {}
     """Idle time in the window: the next work was not launched yet, it was queued and the gap is
     the usual one between kernels, or neither."""
     time_by_kind_us: dict[KernelKind, float] = {}
@@ -92,6 +94,8 @@ class Gpu(Record, frozen=True):
 
 
 class Step(Record, frozen=True):
+    """One step, which lasts until the GPU has finished the work that the host issued in it."""
+
     number: int
     """The N of `ProfilerStep#N`, or else a count of optimizer steps from 0."""
     start_us: float

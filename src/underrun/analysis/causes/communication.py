@@ -1,0 +1,86 @@
+"""Collectives are not overlapped with compute."""
+
+import re
+
+import numpy as np
+
+from underrun.analysis import names
+from underrun.analysis.causes.base import Charge, Explanation
+from underrun.analysis.intervals import Intervals, count_within
+from underrun.analysis.scene import CPU_PAUSE_US, Scene
+from underrun.analysis.wording import percent, quoted, sentences
+
+_ISSUE = r"^_?c10d(_functional)?::"
+_HOST_COLLECTIVE = r"^(gloo|mpi|ucc):"
+SIGN = rf"{_ISSUE}|{_HOST_COLLECTIVE}|^nccl:"
+# What DistributedDataParallel runs at the end of backward, as each bucket's all-reduce arrives.
+_DDP_FINISH = r"reducer::|^aten::as_strided$"
+_ADVICE = (
+    (
+        "gather|scatter",
+        "Prefetch the next layer's parameters (FSDP's forward_prefetch and backward_prefetch), "
+        "communicate in bfloat16, and shard only within a node (HYBRID_SHARD).",
+    ),
+    (
+        "send|recv|to_?all",
+        "Balance the work between ranks, and split it into more micro-batches so that exchanges "
+        "run beside compute.",
+    ),
+    (
+        "",
+        "Communicate less for each sample: use a larger batch, or accumulate gradients under "
+        "no_sync(). With DistributedDataParallel, also compress gradients (bf16_compress_hook) and "
+        "tune bucket_cap_mb.",
+    ),
+)
+
+
+def claim(scene: Scene, unclaimed: Intervals) -> Intervals:
+    if scene.is_collective.any():
+        # Issuing a collective to the GPU is a launch like any other, unless it stalls.
+        return scene.gpu[scene.is_collective].time | (scene.host.named(SIGN).time & scene.pauses)
+    gaps = (scene.window - scene.outer_ops.time).longer_than(CPU_PAUSE_US)
+    running = scene.trace.host.named(_HOST_COLLECTIVE).time
+    waits = gaps & running if len(running) else _inferred_waits(scene, gaps)
+    return scene.host.named(SIGN).time | waits
+
+
+def _inferred_waits(scene: Scene, gaps: Intervals) -> Intervals:
+    """Without its own range, a host collective shows only as a gap where the thread would wait."""
+    ops, issued = scene.outer_ops, scene.host.named(_ISSUE)
+    if not len(issued) or not len(ops):
+        return Intervals.of()
+    before = np.searchsorted(ops.end, gaps.start, "right") - 1
+    backward = ops.is_named(names.BACKWARD)
+    in_pass = backward | ops.is_named(_DDP_FINISH)
+    # Number the unbroken runs of such ops, and find the runs that issued a collective.
+    run = np.cumsum(~in_pass)
+    issues = count_within(issued.start, ops.start, ops.end) > 0
+    reducing = np.isin(run, run[issues & backward]) & in_pass
+    waits_after = ops.is_named(_ISSUE) | (reducing & (backward | np.r_[in_pass[1:], False]))
+    return gaps.where((before >= 0) & waits_after[before])
+
+
+def explain(scene: Scene, charge: Charge) -> Explanation:
+    on_gpu = scene.is_collective.any()
+    events = scene.gpu[scene.is_collective] if on_gpu else scene.trace.host.named(_ISSUE)
+    if not len(events):
+        events = scene.trace.host.named(SIGN)
+    held = charge.time.within(events.start, events.end) if on_gpu else None
+    name = events.heaviest(held) or events.heaviest() or ""
+    count = charge.rate(len(events), "collective")
+    hidden = (events.time & scene.compute).total / (events.time.total or 1)
+    summary = sentences(
+        f"{charge.waited} for collectives with no compute beside them: {count}, "
+        f"mostly {quoted(name.partition('(')[0])}.",
+        f"Compute hides {percent(hidden)} of their time." if on_gpu else None,
+    )
+    advice = next(text for pattern, text in _ADVICE if re.search(pattern, name, re.IGNORECASE))
+    transport = (
+        "NCCL_DEBUG=INFO shows whether NVLink or InfiniBand is in use."
+        if on_gpu
+        else "These collectives run on the host: for GPU tensors, use the nccl backend."
+        if scene.has_gpu
+        else None
+    )
+    return Explanation(summary, sentences(advice, transport), name)

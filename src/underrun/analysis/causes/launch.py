@@ -1,0 +1,57 @@
+"""The host issues small kernels more slowly than the GPU finishes them."""
+
+import numpy as np
+
+from underrun.analysis import names
+from underrun.analysis.causes import optimizer
+from underrun.analysis.causes.base import Charge, Explanation
+from underrun.analysis.events import Kind
+from underrun.analysis.intervals import Intervals
+from underrun.analysis.scene import Scene
+from underrun.analysis.wording import percent, sentences, took
+
+SIGN = names.LAUNCH
+_COMPILED = r"^(Torch-Compiled Region|CompiledFunction)"
+_OPTIMIZER_SHARE = 0.2
+
+
+def claim(scene: Scene, unclaimed: Intervals) -> Intervals:
+    """What no other cause explains is the short gaps between one launch and the next."""
+    return unclaimed if scene.has_gpu else Intervals.of()
+
+
+def explain(scene: Scene, charge: Charge) -> Explanation:
+    kernels = scene.gpu.of_kind(Kind.KERNEL)
+    work = kernels if len(kernels) else scene.gpu
+    backward = (scene.host.named(names.BACKWARD).time & charge.time).total / charge.time.total
+    summary = sentences(
+        f"{charge.waited} for the host to issue work: {charge.rate(len(work), 'kernel')} of "
+        f"{took(float(np.median(work.duration)))} at the median, with typical gaps of "
+        f"{took(float(np.median(charge.time.lengths)))} between them.",
+        f"{percent(backward)} of it is in backward, which runs on the GPU: its CPU time is the "
+        "cost of launching."
+        if backward > 0.5
+        else None,
+        charge.location and charge.where,
+    )
+    return Explanation(
+        summary, sentences(optimizer.advice(scene, charge, _OPTIMIZER_SHARE), _advice(scene))
+    )
+
+
+def _advice(scene: Scene) -> str:
+    graphed = np.r_[scene.calls.is_named(names.GRAPH_LAUNCH), False][scene.launch_of]
+    if graphed.mean() > 0.5:
+        return (
+            "Most kernels run from CUDA graphs already. Bring the code between the graphs into "
+            "them, or use a larger batch."
+        )
+    if scene.host.is_named(_COMPILED).any():
+        return (
+            'The model is compiled already: add mode="reduce-overhead" to replay it as CUDA '
+            "graphs, remove graph breaks (TORCH_LOGS=graph_breaks), or use a larger batch."
+        )
+    return (
+        "Use a larger batch, so that each kernel does more. Or launch fewer: "
+        'torch.compile(model, mode="reduce-overhead") fuses kernels and replays them as CUDA graphs.'
+    )

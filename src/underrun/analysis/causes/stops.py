@@ -1,0 +1,64 @@
+"""Calls that block the host until the GPU has caught up, and the idleness that follows them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from underrun.analysis import names
+from underrun.analysis.events import Events, Kind
+from underrun.analysis.intervals import Intervals, count_within, following
+from underrun.analysis.scene import Scene
+
+# With no more launches than this between two stops, the loop runs in lockstep with the GPU.
+_LOCKSTEP_LAUNCHES = 8
+
+
+@dataclass(frozen=True)
+class Stops:
+    uploads: Events
+    """Those that wait for a copy to the GPU."""
+    reads: Events
+    """Those that wait for a result."""
+
+
+def find_stops(scene: Scene) -> Stops:
+    calls, gpu = scene.calls, scene.gpu
+    tied = gpu.is_kind(Kind.COPY) & (scene.launch_of >= 0)
+    # A copy that ends before its call does has blocked the host, whatever the call's name.
+    blocks = calls.is_named(names.SYNC_CALL)
+    blocks[scene.launch_of[tied & (gpu.end <= scene.queued_at)]] = True
+    blocks &= np.isin(calls.lane, scene.threads)
+    stops = calls[blocks]
+    # A blocking `.to(device)` is a copy, then a stream's sync with no launch between.
+    uploads = np.sort(scene.launched_at[tied & gpu.is_named("HtoD")])
+    latest = np.searchsorted(scene.launches.start, stops.start, "right") - 1
+    is_upload = np.isin(np.r_[scene.launches.start, np.nan][latest], uploads)
+    is_upload &= ~stops.is_named("(Device|Event|Ctx)Synchronize")
+    return Stops(stops[is_upload], stops[~is_upload])
+
+
+def round_trips(scene: Scene, stops: Events) -> int:
+    """A copy and the sync after it are one trip."""
+    return len(np.unique(np.searchsorted(scene.launches.start, stops.start, "right")))
+
+
+def aftermath(scene: Scene, stops: Events, unclaimed: Intervals) -> Intervals:
+    """The idle time that these stops caused.
+
+    Had the host not been blocked, it would have been that much further ahead. So a stop is charged
+    with as much of the idleness after it as it lasted, and at least with the gap until new work.
+    """
+    if not len(stops):
+        return Intervals.of()
+    next_stop = np.r_[stops.start[1:], scene.end]
+    last_chance = following(
+        stops.start, following(scene.launches.start, stops.end, scene.end), scene.end
+    )
+    repaid = (unclaimed - scene.pauses).after(stops.end, stops.duration)
+    end = np.minimum(np.maximum(repaid, following(scene.gpu.start, stops.end, 0)), last_chance)
+    lockstep = count_within(scene.launches.start, stops.end, next_stop) <= _LOCKSTEP_LAUNCHES
+    lockstep[-1] = False
+    return (
+        Intervals.of(stops.start, np.maximum(np.where(lockstep, next_stop, end), stops.end))
+        - scene.pauses
+    )

@@ -1,0 +1,113 @@
+"""A trace in memory: columns of events, small enough for millions of them."""
+
+import re
+from dataclasses import dataclass, field, fields
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from underrun.analysis.intervals import Floats, Intervals, Ints, Mask
+
+
+class Kind(IntEnum):
+    OP = 0
+    RANGE = 1
+    """A `record_function` range."""
+    FRAME = 2
+    """A Python call."""
+    CALL = 3
+    """A call into CUDA or HIP."""
+    OVERHEAD = 4
+    """What the driver or the profiler reports of its own work."""
+    KERNEL = 5
+    COPY = 6
+    MEMSET = 7
+    RECORDING = 8
+    """The span of the whole recording."""
+    IGNORED = 9
+
+
+GPU_KINDS = (Kind.KERNEL, Kind.COPY, Kind.MEMSET)
+
+
+class Names(list[str]):
+    """The distinct names of a trace. Events hold an index into it."""
+
+    def __init__(self) -> None:
+        self._matches: dict[str, Mask] = {}
+
+    def matching(self, pattern: str) -> Mask:
+        if pattern not in self._matches:
+            search = re.compile(pattern).search
+            self._matches[pattern] = np.array([bool(search(name)) for name in self], bool)
+        return self._matches[pattern]
+
+
+@dataclass(frozen=True)
+class Events:
+    """Events in order of start, outermost first. Times are microseconds."""
+
+    names: Names
+    start: Floats
+    end: Floats
+    name: NDArray[np.int32]
+    kind: NDArray[np.int8]
+    lane: NDArray[np.int32]
+    """The thread or stream: an index into `Trace.lanes`."""
+    correlation: NDArray[np.int64]
+    """What ties GPU work to the call that launched it, or -1."""
+    amount: Floats
+    """Bytes of a copy, or FLOPs of an op. NaN where unknown, and 0 for anything else."""
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __getitem__(self, which: Mask | Ints) -> "Events":
+        index = np.flatnonzero(which) if which.dtype == bool else which
+        return Events(self.names, *(getattr(self, f.name)[index] for f in fields(self)[1:]))
+
+    @property
+    def duration(self) -> Floats:
+        return self.end - self.start
+
+    @cached_property
+    def time(self) -> Intervals:
+        return Intervals.of(self.start, self.end)
+
+    def is_named(self, pattern: str) -> Mask:
+        return self.names.matching(pattern)[self.name]
+
+    def named(self, pattern: str) -> "Events":
+        return self[self.is_named(pattern)]
+
+    def is_kind(self, *kinds: Kind) -> Mask:
+        return np.isin(np.arange(len(Kind)), kinds)[self.kind]
+
+    def of_kind(self, *kinds: Kind) -> "Events":
+        return self[self.is_kind(*kinds)]
+
+    def by_name(self, values: Floats | None = None) -> Floats:
+        """The sum of `values` for each name, or without them the number of events."""
+        return np.bincount(self.name, values, len(self.names)).astype(float)
+
+    def heaviest(self, values: Floats | None = None) -> str | None:
+        """The name with the greatest sum in `by_name`."""
+        sums = self.by_name(values)
+        return self.names[int(sums.argmax())] if sums.any() else None
+
+
+@dataclass
+class Trace:
+    host: Events
+    gpu: Events
+    lanes: list[tuple[str, str]]
+    """Process and thread, or device and stream."""
+    event_count: int
+    rank: int | None = None
+    world_size: int | None = None
+    devices: dict[str, str] = field(default_factory=dict)
+    """The names of the machine's GPUs, by number."""
+    cut_short: bool = False
+    warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,17 @@
+"""Patterns for the names that PyTorch, CUDA and HIP give to events that several parts look for."""
+
+_API = r"^(?:cuda|cu|hip)\w*"
+
+STEP = r"^ProfilerStep#\d{1,15}$"
+OPTIMIZER_STEP = r"^Optimizer\.step#"
+BACKWARD = r"^autograd::engine::evaluate_function|^torch::autograd::AccumulateGrad"
+
+LAUNCH = rf"{_API}(?:Launch\w*Kernel|GraphLaunch)|^(?:cuda|hip)Launch$"
+GRAPH_LAUNCH = rf"{_API}GraphLaunch"
+COPY_CALL = rf"{_API}Memcpy"
+SYNC_CALL = rf"{_API}(?:Device|Stream|Event|Ctx|Thread)Synchronize"
+
+COLLECTIVE_KERNEL = (
+    r"(?i)nccl|rccl|msccl|deep_?ep|(?:nv|roc)shmem|cross_device_reduce|userbuffers"
+    r"|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|all2all|quickreduce"
+)

@@ -1,0 +1,128 @@
+"""Combines the records of a job's ranks into one verdict. It reads no trace and no clock."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from underrun.analysis import straggler, verdict
+from underrun.analysis.straggler import Straggler
+from underrun.analysis.wording import percent, sentences, took
+from underrun.records.analysis import JobAnalysis, Part, TraceAnalysis
+from underrun.records.captures import Verdict
+from underrun.text import counted
+
+K = TypeVar("K")
+
+MAX_TIMELINES = 8
+
+
+def combine(analyses: Sequence[TraceAnalysis]) -> JobAnalysis:
+    """One analysis of the job. The ranks may come from any nodes, with or without timelines."""
+    ranks = sorted(analyses, key=lambda a: (a.rank is None, a.rank or 0, a.file))
+    steps = len(straggler.common_steps(ranks)[0])
+    late = straggler.find(ranks)
+    accounts = [_account(analysis, late) for analysis in ranks]
+    waiting = [
+        account
+        for account, a in zip(accounts, ranks, strict=True)
+        if not late or a is not late.analysis
+    ]
+    if late and verdict.main_cause(mean(waiting)) == "straggler":
+        judged = _straggler_verdict(late, len(ranks), steps)
+    else:
+        judged = _shared_verdict(ranks, late)
+    drawn = sorted(ranks, key=lambda a: not (late and a is late.analysis))[:MAX_TIMELINES]
+    return JobAnalysis(
+        judged,
+        tuple(a if any(a is d for d in drawn) else replace(a, timeline=None) for a in ranks),
+        tuple(_warnings(ranks, steps)),
+        dict(sorted(mean(accounts).items(), key=lambda item: (item[0] != "compute", -item[1]))),
+        steps,
+        tuple(straggler.lags(ranks)),
+    )
+
+
+def mean(tables: Iterable[Mapping[K, float]]) -> dict[K, float]:
+    """The mean for each key, where a table that lacks the key counts as 0."""
+    rows = list(tables)
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return {key: round(sum(row.get(key, 0) for row in rows) / len(rows), 3) for key in keys}
+
+
+def _account(analysis: TraceAnalysis, late: Straggler | None) -> dict[Part, float]:
+    """A rank's breakdown, with its wait for the straggler told apart from communication."""
+    account = dict(analysis.breakdown_us)
+    if late and analysis is not late.analysis and "communication" in account:
+        account["straggler"] = min(late.lag.late_us * analysis.step_count, account["communication"])
+        account["communication"] -= account["straggler"]
+    return account
+
+
+def _straggler_verdict(late: Straggler, ranks: int, steps: int) -> Verdict:
+    lag = late.lag
+    own = next((f for f in late.analysis.findings if f.cause == late.part), None)
+    others = "the other rank waits" if ranks == 2 else f"the other {ranks - 1} ranks wait"
+    summary = sentences(
+        f"Rank {lag.rank} is late in {late.late_steps} of {counted(steps, 'step')}, and {others} "
+        f"for it in collectives: {took(lag.late_us)} of a {took(lag.step_us)} step.",
+        f"Its own cause is {late.part}, which takes {took(late.excess_us)} a step more than on "
+        "the others.",
+        own and f"On rank {lag.rank}: {own.summary}",
+        None if late.analysis.gpu else verdict.NO_GPU,
+    )
+    slow_compute = (
+        "Check whether it gets larger batches or longer sequences than the others, and balance "
+        "them. If it does not, check its device for throttling or for another process."
+    )
+    return Verdict(
+        "straggler",
+        summary,
+        f"Fix rank {lag.rank}, not the network. {own.advice if own else slow_compute}",
+        lag.rank,
+        own.location if own else None,
+    )
+
+
+def _shared_verdict(ranks: Sequence[TraceAnalysis], late: Straggler | None) -> Verdict:
+    """The job's main cause, in the words of the rank that has most of it."""
+    sound = [analysis for analysis in ranks if analysis.verdict.cause != "inconclusive"]
+    if len(sound) * 2 < len(ranks):
+        worst = next(analysis for analysis in ranks if analysis.verdict.cause == "inconclusive")
+        count = f"{len(ranks) - len(sound)} of {counted(len(ranks), 'rank')}"
+        lead = f"The evidence is too thin on {count}. On {_name(worst)}: {worst.verdict.summary}"
+        return replace(worst.verdict, summary=lead)
+    shares = [{p: us / (a.window_us or 1) for p, us in a.breakdown_us.items()} for a in sound]
+    overall = mean(shares)
+    cause = verdict.main_cause(overall)
+    part: Part = "compute" if cause == "healthy" else cause
+    own = [share.get(part, 0) for share in shares]
+    worst = sound[own.index(max(own))]
+    finding = next((f for f in worst.findings if f.cause == cause), None)
+    example = verdict.from_finding(finding, worst.findings) if finding else worst.verdict
+    summary = sentences(
+        f"Across {counted(len(sound), 'rank')}, {part} takes {percent(overall.get(part, 0))} of "
+        f"the time ({percent(min(own))} to {percent(max(own))}).",
+        late and f"Rank {late.lag.rank} is also late, by {took(late.lag.late_us)} a step.",
+        f"On {_name(worst)}: {example.summary}",
+        verdict.NO_GPU if finding and not worst.gpu else None,
+    )
+    return Verdict(cause, summary, example.advice, location=example.location)
+
+
+def _name(analysis: TraceAnalysis) -> str:
+    return analysis.file if analysis.rank is None else f"rank {analysis.rank}"
+
+
+def _warnings(ranks: Sequence[TraceAnalysis], steps: int) -> list[str]:
+    numbers = {analysis.rank for analysis in ranks} - {None}
+    if len(numbers) < len(ranks):
+        return ["The traces are not each of a different rank, so no straggler was looked for."]
+    warnings = []
+    if not steps and len(ranks) > 1:
+        warnings.append("The ranks have no step in common, so no straggler was looked for.")
+    if (world := max(analysis.world_size or 0 for analysis in ranks)) > len(ranks):
+        warnings.append(
+            f"Only {len(ranks)} of {world} ranks are here: another may be the late one."
+        )
+    return warnings

@@ -1,0 +1,167 @@
+"""Walks the array of events in a trace, a piece at a time, so that memory stays flat."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+
+from underrun.analysis.reader.decode import DAMAGE, Event, decode_many, decode_one, salvage
+from underrun.analysis.reader.source import Unreadable
+from underrun.text import size
+
+# Bounds the buffer: one event, or the metadata on either side of the events.
+MAX_ITEM_BYTES = 16 * 2**20
+MAX_NESTING = 500
+
+_EVENTS_START = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
+# Between two objects. Valid JSON cannot hold this inside a string.
+_SEAM = re.compile(rb'\}\s*,\s*(?=\{\s*"[\w ]+"\s*:)')
+_PHASE = re.compile(rb'"ph"\s*:')
+_TOKEN = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|[{}\[\]]', re.DOTALL)
+_SEPARATORS = re.compile(rb"[\s,]*")
+_AFTER_EVENT = re.compile(rb"\s*(?:,\s*)?(?:[{\]]|\Z)")
+_LAST_EVENT_END = re.compile(rb'\}(?=\s*(?:,\s*)?\]\s*(?:,\s*"|\}|\Z))')
+_SEAM_SEARCH_BYTES = 2**12
+
+
+def not_a_trace(reason: str) -> Unreadable:
+    return Unreadable(
+        f"is not a PyTorch trace: {reason}. Give a file from torch.profiler's export_chrome_trace."
+    )
+
+
+def _too_deep() -> Unreadable:
+    return not_a_trace(f"it is nested deeper than the limit of {MAX_NESTING} levels")
+
+
+class Scanner:
+    """Iterates over batches of events. Its attributes are complete once it is exhausted."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = iter(chunks)
+        self.metadata = b""
+        """The text before and after the events."""
+        self.complete = False
+        """Whether the array was closed."""
+        self.repaired = 0
+        self.dropped = 0
+
+    def __iter__(self) -> Iterator[list[Event]]:
+        try:
+            yield from self._batches()
+        except RecursionError:
+            raise _too_deep() from None
+
+    def _batches(self) -> Iterator[list[Event]]:
+        buffer = self._skip_head()
+        while True:
+            events, buffer = self._take(buffer)
+            yield events
+            if self.complete or not (more := self._more(buffer)):
+                break
+            buffer += more
+        if not self.complete:
+            events, buffer = self._one_by_one(buffer, last=True)
+            yield events
+        while more := self._more(buffer):
+            buffer += more
+        self.metadata += buffer if self.complete else b""
+
+    def _more(self, held: bytes) -> bytes:
+        """At least as much again as is held, so that a long item is not scanned many times."""
+        if len(held) > MAX_ITEM_BYTES:
+            raise not_a_trace(
+                f"an event or its metadata passes the limit of {size(MAX_ITEM_BYTES)}"
+            )
+        more = b""
+        for chunk in self._chunks:
+            more += chunk.rstrip(b"\0")  # What a crash leaves of blocks that were never written.
+            if len(more) > len(held):
+                break
+        return more
+
+    def _skip_head(self) -> bytes:
+        head = b""
+        while not (start := _EVENTS_START.search(head)):
+            if head.lstrip()[:1] not in (b"", b"{"):
+                raise not_a_trace("it is not JSON")
+            if not (more := self._more(head)):
+                raise not_a_trace("it has no traceEvents" if head.strip() else "it is empty")
+            head += more
+        self.metadata = head[: start.start()]
+        return head[start.end() :]
+
+    def _take(self, buffer: bytes) -> tuple[list[Event], bytes]:
+        """The whole events at the start of the buffer, and what is left."""
+        seam = _last_seam(buffer, max(len(buffer) - _SEAM_SEARCH_BYTES, 0), len(buffer))
+        if seam := seam or _last_seam(buffer, 0, len(buffer)):
+            try:
+                piece = memoryview(buffer)[: seam.start() + 1]
+                return decode_many(b"".join((b"[", piece, b"]"))), buffer[seam.end() :]
+            except DAMAGE:
+                pass
+        return self._one_by_one(buffer, last=False)
+
+    def _one_by_one(self, buffer: bytes, last: bool) -> tuple[list[Event], bytes]:
+        phases = [match.start() for match in _PHASE.finditer(buffer)]
+        events: list[Event] = []
+        at = _skip_separators(buffer, 0)
+        while at < len(buffer):
+            if buffer.startswith(b"]", at):
+                self.complete = True
+                break
+            # Every event has one phase, so this one must end before the second from here.
+            second = bisect_left(phases, at) + 1
+            limit = phases[second] if second < len(phases) else len(buffer)
+            end = _object_end(buffer, at, limit)
+            if end is None and limit < len(buffer):
+                end = _damaged_end(buffer, at, limit)
+            elif end is None and last and (close := _LAST_EVENT_END.search(buffer, at)):
+                end = close.end()
+            if end is None:
+                break
+            if event := self._decode(buffer[at:end]):
+                events.append(event)
+            at = _skip_separators(buffer, end)
+        return events, buffer[at:]
+
+    def _decode(self, raw: bytes) -> Event | None:
+        try:
+            return decode_one(raw)
+        except DAMAGE:
+            event = salvage(raw)
+        self.repaired += event is not None
+        self.dropped += event is None
+        return event
+
+
+def _skip_separators(buffer: bytes, at: int) -> int:
+    match = _SEPARATORS.match(buffer, at)
+    return match.end() if match else at
+
+
+def _last_seam(buffer: bytes, start: int, end: int) -> re.Match[bytes] | None:
+    return max(_SEAM.finditer(buffer, start, end), key=re.Match.start, default=None)
+
+
+def _object_end(buffer: bytes, start: int, limit: int) -> int | None:
+    """Where the brackets that open at `start` close, if what follows can follow an event."""
+    depth = 0
+    for token in _TOKEN.finditer(buffer, start, limit):
+        if token[0] in b"{[":
+            depth += 1
+            if depth > MAX_NESTING:
+                raise _too_deep()
+        elif token[0] in b"}]":
+            depth -= 1
+            if depth <= 0:
+                sound = token[0] == b"}" and _AFTER_EVENT.match(buffer, token.end())
+                return token.end() if sound else None
+    return None
+
+
+def _damaged_end(buffer: bytes, start: int, next_phase: int) -> int:
+    """Where an event whose brackets mislead gives way to the next."""
+    if seam := _last_seam(buffer, start, next_phase + len(b'"ph" :')):
+        return seam.start() + 1
+    brace = buffer.rfind(b"{", start + 1, next_phase)
+    return brace if brace > 0 else next_phase

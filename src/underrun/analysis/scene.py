@@ -1,0 +1,167 @@
+"""What a trace shows, in the terms that the causes reason in."""
+
+from functools import cached_property
+
+import numpy as np
+
+from underrun.analysis import names
+from underrun.analysis.events import Events, Kind, Trace
+from underrun.analysis.intervals import Floats, Intervals, Ints, Mask
+
+# A host that is busy issuing work launches every 5 to 200 µs, even while Python is being traced.
+PAUSE_US = 1000.0
+# Between two ops of a CPU job, Python's own overhead stays under this.
+CPU_PAUSE_US = 500.0
+# A thread that launches less than this share of the kernels is a helper, and not the feeder.
+_FEEDER_SHARE = 0.02
+
+
+class Scene:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.gpu = trace.gpu
+        self.has_gpu = len(trace.gpu) > 0
+        self.calls = trace.host.of_kind(Kind.CALL)
+
+    @cached_property
+    def launch_of(self) -> Ints:
+        """For each GPU event, the index in `calls` of what launched it, or -1."""
+        order = np.argsort(self.calls.correlation, kind="stable")
+        known = np.r_[self.calls.correlation[order], -1]
+        found = np.searchsorted(known[:-1], self.gpu.correlation)
+        matched = (known[found] == self.gpu.correlation) & (self.gpu.correlation >= 0)
+        return np.where(matched, np.r_[order, -1][found], -1)
+
+    @cached_property
+    def launched_at(self) -> Floats:
+        """When each GPU event's launch began, or NaN."""
+        return np.append(self.calls.start, np.nan)[self.launch_of]
+
+    @cached_property
+    def queued_at(self) -> Floats:
+        """When each GPU event's launch returned, or NaN."""
+        return np.append(self.calls.end, np.nan)[self.launch_of]
+
+    @cached_property
+    def launches(self) -> Events:
+        """The calls that gave the GPU work: kernels, graphs, copies and memsets."""
+        chosen = self.calls.is_named(f"{names.LAUNCH}|{names.COPY_CALL}")
+        chosen[self.launch_of[self.launch_of >= 0]] = True
+        return self.calls[chosen]
+
+    @cached_property
+    def kernel_launches(self) -> Events:
+        return self.calls.named(names.LAUNCH)
+
+    @cached_property
+    def lost_launches(self) -> Events:
+        """Launches whose kernels are not in the trace. One that builds a graph runs none."""
+        launches = self.kernel_launches
+        if self.has_gpu and (self.launch_of < 0).all():
+            return launches[np.zeros(len(launches), bool)]  # Nothing ties them together.
+        begun = np.searchsorted(self.calls.named("StreamBeginCapture").start, launches.start)
+        ended = np.searchsorted(self.calls.named("StreamEndCapture").start, launches.start)
+        return launches[~np.isin(launches.correlation, self.gpu.correlation) & (begun <= ended)]
+
+    @cached_property
+    def is_collective(self) -> Mask:
+        return self.gpu.is_kind(Kind.KERNEL) & self.gpu.is_named(names.COLLECTIVE_KERNEL)
+
+    @cached_property
+    def is_transfer(self) -> Mask:
+        """A copy within one GPU is part of the computation, unless there is no other."""
+        copies = self.gpu.is_kind(Kind.COPY)
+        computes = self.gpu.is_kind(Kind.KERNEL).any()
+        return copies & ~self.gpu.is_named("DtoD") if computes else copies
+
+    @cached_property
+    def compute(self) -> Intervals:
+        return self.gpu[~self.is_collective & ~self.is_transfer].time
+
+    @cached_property
+    def threads(self) -> list[int]:
+        """The lanes of the threads that train: the loop's first, then backward's and the like."""
+        host = self.trace.host
+        ops = host.is_kind(Kind.OP)
+        loops = (host.is_named(names.STEP), host.is_named(names.OPTIMIZER_STEP))
+        forward = ops & ~np.isin(host.lane, host.lane[host.is_named(names.BACKWARD)])
+        found: list[int] = []
+        launches = self.kernel_launches if len(self.kernel_launches) else self.launches
+        for sign in (*loops, *([] if len(launches) else [ops]), forward, ops):
+            if sign.any():
+                found.append(int(np.bincount(host.lane[sign]).argmax()))
+                break
+        found += np.unique(host.lane[host.is_named(names.BACKWARD)]).tolist()
+        launched = np.bincount(launches.lane)
+        found += np.flatnonzero(launched > _FEEDER_SHARE * len(launches)).tolist()
+        if not found and len(host):
+            found.append(int(np.bincount(host.lane).argmax()))
+        return list(dict.fromkeys(found))
+
+    @cached_property
+    def host(self) -> Events:
+        """All the events of `threads`."""
+        return self.trace.host[np.isin(self.trace.host.lane, self.threads)]
+
+    @cached_property
+    def outer_ops(self) -> Events:
+        return outermost(self.host.of_kind(Kind.OP))
+
+    @cached_property
+    def aten_ops(self) -> Events:
+        """The tensor operations that the job's code asked for, without those that they call."""
+        return outermost(self.host.named("^aten::"))
+
+    @cached_property
+    def window(self) -> Intervals:
+        return Intervals.of([self.start], [self.end])
+
+    @cached_property
+    def start(self) -> float:
+        start = float(np.r_[self._framing.start[:1], self.gpu.start[:1]].min())
+        # Work that waits behind nothing visible waits for kernels from before the recording.
+        if self.has_gpu and self.gpu.start[0] - self.queued_at[0] > PAUSE_US:
+            return float(self.gpu.start[0])
+        return start
+
+    @cached_property
+    def end(self) -> float:
+        if self.trace.cut_short:
+            # Past the last event that was written, silence does not mean idleness.
+            last = self.gpu if self.has_gpu else self._framing[-1 + np.zeros(1, np.intp)]
+            return max(float(last.end.max()), self.start)
+        return float(np.r_[self._framing.end, self.gpu.end].max())
+
+    @cached_property
+    def _framing(self) -> Events:
+        """Python's calls also span the profiler's own start and stop, so they set no bounds."""
+        framing = self.host.of_kind(Kind.OP, Kind.RANGE, Kind.CALL)
+        return framing if len(framing) or self.has_gpu else self.host
+
+    @cached_property
+    def idle(self) -> Intervals:
+        """When the GPU ran nothing at all."""
+        return self.window - self.gpu.time
+
+    @cached_property
+    def pauses(self) -> Intervals:
+        """The long stretches in which the host neither issued work nor waited for it."""
+        if not self.has_gpu:
+            return (self.window - self.outer_ops.time).longer_than(CPU_PAUSE_US)
+        if not len(self.launches):
+            return self.idle.longer_than(PAUSE_US)
+        feeding = self.launches[np.isin(self.launches.lane, self.threads)].time
+        waiting = self.host.named(names.SYNC_CALL).time
+        return (self.window - feeding - waiting).longer_than(PAUSE_US)
+
+
+def outermost(events: Events) -> Events:
+    """Those that lie inside no other."""
+    reach = np.maximum.accumulate(np.r_[-np.inf, events.end])[:-1]
+    return events[events.end > reach]
+
+
+def enclosing(outer: Events, inner: Events) -> Events:
+    """For each inner event that one of `outer` encloses, that one. `outer` must not nest."""
+    index = np.searchsorted(outer.start, inner.start, "right") - 1
+    return outer[index[np.r_[outer.end, -np.inf][index] >= inner.end]]

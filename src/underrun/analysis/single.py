@@ -1,0 +1,88 @@
+"""The analysis of one trace."""
+
+import re
+
+import numpy as np
+from msgspec.structs import replace
+
+from underrun.analysis import account, figures, names, timeline, verdict
+from underrun.analysis.events import Trace
+from underrun.analysis.scene import Scene
+from underrun.analysis.steps import find_steps
+from underrun.records.analysis import TraceAnalysis
+from underrun.records.captures import Verdict
+from underrun.text import counted, printable
+
+# A recording always loses a few kernels at its edges.
+_LOST_WARNING_SHARE = 0.05
+_LOST_FAILURE_SHARE = 0.5
+_RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_]?(\d{1,9})", re.IGNORECASE)
+_UNJUDGED = Verdict("inconclusive", "", "")
+
+
+def analyze_trace(trace: Trace, file: str, max_spans: int = timeline.MAX_SPANS) -> TraceAnalysis:
+    scene = Scene(trace)
+    steps = find_steps(scene)
+    charged = account.settle(scene)
+    named_rank = _RANK_IN_NAME.search(file)
+    breakdown_us = {part: round(time.total, 3) for part, time in charged.items()}
+    analysis = TraceAnalysis(
+        verdict=_UNJUDGED,
+        warnings=(*trace.warnings, *_warnings(scene)),
+        window_us=round(sum(breakdown_us.values()), 3),
+        breakdown_us=breakdown_us,
+        gpu=figures.gpu_figures(scene),
+        file=printable(file),
+        events=trace.event_count,
+        rank=int(named_rank[1]) if trace.rank is None and named_rank else trace.rank,
+        world_size=trace.world_size,
+        findings=account.findings(scene, charged, len(steps)),
+        step_us=steps.mean_us,
+        step_count=len(steps),
+        steps=figures.step_figures(scene, steps, charged),
+        top_ops=figures.top_ops(scene),
+        flops=figures.flop_figures(scene, steps),
+        timeline=timeline.draw(scene, charged, max_spans),
+    )
+    judged = verdict.judge(analysis)
+    return replace(analysis, verdict=_doubt(scene, judged) or judged)
+
+
+def _warnings(scene: Scene) -> list[str]:
+    warnings = []
+    lost, launches = len(scene.lost_launches), len(scene.kernel_launches)
+    if lost > _LOST_WARNING_SHARE * launches:
+        warnings.append(f"The kernels of {lost:,} of {counted(launches, 'launch')} are missing.")
+    devices = {scene.trace.lanes[lane][0] for lane in np.unique(scene.gpu.lane)}
+    if len(devices) > 1:
+        warnings.append(f"The trace has {len(devices)} GPUs. Time counts as busy when any one is.")
+    return warnings
+
+
+def _doubt(scene: Scene, judged: Verdict) -> Verdict | None:
+    """An `inconclusive` verdict, where the recording is too flawed to support the one judged."""
+    lost, launches = len(scene.lost_launches), len(scene.kernel_launches)
+    if scene.trace.cut_short and not scene.has_gpu and (scene.trace.devices or launches):
+        return Verdict(
+            "inconclusive",
+            "The file ends before any GPU events, which the profiler writes last.",
+            "Copy the whole file, or export the trace again to a disk with room for it.",
+        )
+    if lost > _LOST_FAILURE_SHARE * launches:
+        return Verdict(
+            "inconclusive",
+            f"The host launched {counted(launches, 'kernel')}, and the trace lacks {lost:,} of "
+            "them. The recording failed: it does not show an idle GPU.",
+            "Profile again with no other profiler attached, such as Nsight, and look for CUPTI "
+            "errors in the job's output.",
+        )
+    # Backward has a thread of its own only for tensors that are on a device.
+    backward = scene.host.lane[scene.host.is_named(names.BACKWARD)]
+    if judged.cause == "healthy" and not scene.has_gpu and (backward != scene.threads[0]).any():
+        return Verdict(
+            "inconclusive",
+            "The job uses a GPU, but only its host was recorded. The host spends its time in ops, "
+            "and may be either feeding the GPU or waiting for it.",
+            "Profile again with ProfilerActivity.CUDA.",
+        )
+    return None

@@ -1,0 +1,70 @@
+"""Where the steps of a trace begin and end."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from underrun.analysis import names
+from underrun.analysis.events import Events, Kind
+from underrun.analysis.intervals import Floats, count_within
+from underrun.analysis.scene import Scene, outermost
+
+# A profiler that stops just after `step()` leaves a last step that is this short, or shorter.
+_STUB_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Steps:
+    numbers: list[int]
+    host_start: Floats
+    host_end: Floats
+    start: Floats
+    end: Floats
+    """A step is over once the GPU has finished its work, which may be long after the host has."""
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def mean_us(self) -> float | None:
+        return float((self.end - self.start).mean()) if len(self) else None
+
+
+def find_steps(scene: Scene) -> Steps:
+    marked = _without_stub(scene, outermost(scene.host.named(names.STEP)))
+    if len(marked):
+        numbers = [int(marked.names[name].partition("#")[2]) for name in marked.name]
+        start, end = marked.start, marked.end
+    else:
+        optimizers = scene.host.named(names.OPTIMIZER_STEP)
+        ends = outermost(optimizers[optimizers.name == optimizers.name[-1:]]).end
+        start, end = ends[:-1], ends[1:]
+        numbers = list(range(len(end)))
+    # A step that the window does not hold, in a file cut short, is not a whole one.
+    whole = int(np.searchsorted(end, scene.end, "right"))
+    start, end = start[:whole], end[:whole]
+    return Steps(numbers[:whole], start, end, _caught_up(scene, start), _caught_up(scene, end))
+
+
+def _without_stub(scene: Scene, steps: Events) -> Events:
+    if len(steps) < 2:
+        return steps
+    work = scene.host.start[scene.host.is_kind(Kind.OP, Kind.CALL)]
+    counts = count_within(work, steps.start, steps.end)
+    stub = all(v[-1] <= _STUB_SHARE * np.median(v[:-1]) for v in (counts, steps.duration))
+    return steps[np.arange(len(steps) - stub)]
+
+
+def _caught_up(scene: Scene, times: Floats) -> Floats:
+    """When the GPU finished the computing that the host had issued by each of these times."""
+    gpu = scene.gpu
+    # Work with no recorded launch was issued before any launched work that runs after it.
+    issued = np.fmin(scene.launched_at, gpu.start)
+    tied = np.flatnonzero(scene.launch_of >= 0)
+    if len(tied):
+        leftover = (scene.launch_of < 0) & (gpu.lane == gpu.lane[tied[0]])
+        issued[: tied[0]][leftover[: tied[0]]] = -np.inf
+    order = np.argsort(issued, kind="stable")
+    finished = np.maximum.accumulate(np.r_[scene.start, gpu.end[order]])
+    done: Floats = np.maximum(times, finished[np.searchsorted(issued[order], times)])
+    return done

@@ -1,0 +1,164 @@
+"""A picture of the window in a bounded number of spans, however many events there are."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from underrun.analysis.account import CAUSES, Account
+from underrun.analysis.events import Events, Kind
+from underrun.analysis.intervals import Floats, Ints, depths
+from underrun.analysis.scene import Scene
+from underrun.records.analysis import Label, Lane, Part, Timeline
+
+# With their labels, this many spans are about 1 MB of JSON.
+MAX_SPANS = 24_000
+_SPANS_PER_LABEL = 16
+_MAX_LABEL_LENGTH = 100
+_MAX_THREADS = 3
+_MAX_STREAMS = 6
+_MAX_DEPTH = 6
+_PARTS: tuple[Part | None, ...] = (None, "compute", *CAUSES)
+
+
+@dataclass(frozen=True)
+class _Row:
+    """Spans that do not overlap, in order."""
+
+    start: Floats
+    end: Floats
+    label: Ints
+    """A name's index times `len(_PARTS)`, plus a part's."""
+    count: Ints
+
+    def breaks(self, resolution: float) -> Ints:
+        """Where merged spans begin: short neighbours that start in one cell become one."""
+        long = self.end - self.start >= resolution
+        cell = self.start // resolution
+        return np.flatnonzero(np.r_[True, long[1:] | long[:-1] | (cell[1:] != cell[:-1])])
+
+    def merged(self, resolution: float) -> "_Row":
+        first = self.breaks(resolution)
+        counts = np.diff(np.r_[first, len(self.start)])
+        # A group takes the label that has most of its time.
+        base = self.label.max() + 1
+        pairs, pair = np.unique(
+            np.repeat(np.arange(len(first)), counts) * base + self.label, return_inverse=True
+        )
+        pairs = pairs[np.lexsort((-np.bincount(pair, self.end - self.start), pairs // base))]
+        label = pairs[np.searchsorted(pairs // base, np.arange(len(first)))] % base
+        return _Row(self.start[first], self.end[first + counts - 1], label, counts)
+
+
+_Sketch = tuple[str, Literal["account", "host", "gpu"], list[_Row]]
+
+
+def draw(scene: Scene, account: Account, max_spans: int) -> Timeline | None:
+    if not len(scene.window):
+        return None
+    sketches = [_account_lane(scene, account), *_host_lanes(scene), *_gpu_lanes(scene)]
+    rows = [row for _, _, lane_rows in sketches for row in lane_rows]
+    resolution = scene.window.total / max_spans / 16
+    while (
+        resolution < scene.window.total and sum(len(r.breaks(resolution)) for r in rows) > max_spans
+    ):
+        resolution *= 1.5
+    sketches = [(n, kind, [row.merged(resolution) for row in rows]) for n, kind, rows in sketches]
+    labels, keys = _labels(scene, sketches, max_spans // _SPANS_PER_LABEL)
+    return Timeline(labels, tuple(_lane(sketch, keys) for sketch in sketches if sketch[2]))
+
+
+def _rows(scene: Scene, start: Floats, end: Floats, label: Ints, depth: Ints) -> list[_Row]:
+    start, end = (np.clip(times, scene.start, scene.end) - scene.start for times in (start, end))
+    rows = []
+    for level in range(_MAX_DEPTH):
+        at = np.flatnonzero((depth == level) & (end > start))
+        if len(at):
+            ends = np.minimum(end[at], np.r_[start[at][1:], np.inf])
+            rows.append(_Row(start[at], ends, label[at], np.ones(len(at), np.intp)))
+    return rows
+
+
+def _account_lane(scene: Scene, account: Account) -> _Sketch:
+    start = np.concatenate([time.start for time in account.values()])
+    end = np.concatenate([time.end for time in account.values()])
+    # The name after the trace's last stands for "named as its part".
+    unnamed = len(scene.gpu.names) * len(_PARTS)
+    label = np.repeat(
+        [unnamed + _PARTS.index(p) for p in account], list(map(len, account.values()))
+    )
+    order = np.argsort(start)
+    rows = _rows(scene, start[order], end[order], label[order], np.zeros(len(order), np.intp))
+    return "GPU time" if scene.has_gpu else "Training time", "account", rows
+
+
+def _host_lanes(scene: Scene) -> list[_Sketch]:
+    part = np.zeros(len(scene.host.names), np.intp)
+    for cause, module in reversed(CAUSES.items()):
+        part[scene.host.names.matching(module.SIGN)] = _PARTS.index(cause)
+    # Python's calls nest far too deep to draw, so only those that show a cause are kept.
+    shown = ~scene.host.is_kind(Kind.FRAME) | (part[scene.host.name] > 0)
+    lanes: list[_Sketch] = []
+    for thread in scene.threads[:_MAX_THREADS]:
+        events = scene.host[shown & (scene.host.lane == thread)]
+        label = _label(events, part[events.name])
+        rows = _rows(scene, events.start, events.end, label, depths(events.start, events.end))
+        lanes.append((f"Thread {scene.trace.lanes[thread][1]}", "host", rows))
+    return lanes
+
+
+def _gpu_lanes(scene: Scene) -> list[_Sketch]:
+    gpu = scene.gpu
+    part = np.select(
+        [scene.is_collective, scene.is_transfer],
+        [_PARTS.index("communication"), _PARTS.index("copy")],
+        _PARTS.index("compute"),
+    )
+    busy = np.bincount(gpu.lane, gpu.duration)
+    lanes: list[_Sketch] = []
+    for stream in np.argsort(-busy, kind="stable")[: min(_MAX_STREAMS, np.count_nonzero(busy))]:
+        at = gpu.lane == stream
+        flat = np.zeros(at.sum(), np.intp)
+        rows = _rows(scene, gpu.start[at], gpu.end[at], _label(gpu, part)[at], flat)
+        device, name = scene.trace.lanes[stream]
+        lanes.append((f"GPU {device} stream {name.removeprefix('stream ')}", "gpu", rows))
+    return lanes
+
+
+def _label(events: Events, part: Ints) -> Ints:
+    return events.name.astype(np.intp) * len(_PARTS) + part
+
+
+def _labels(
+    scene: Scene, sketches: list[_Sketch], limit: int
+) -> tuple[tuple[Label, ...], dict[int, int]]:
+    """The labels, and each key's index among them. Past the limit, the briefest lose their names."""
+    rows = [row for _, _, lane_rows in sketches for row in lane_rows]
+    keys, key = np.unique(np.concatenate([row.label for row in rows]), return_inverse=True)
+    time = np.bincount(key, np.concatenate([row.end - row.start for row in rows]))
+    names = scene.gpu.names
+    labels: dict[Label, int] = {}
+    indexes = {}
+    for position, found in enumerate(keys[np.argsort(-time, kind="stable")].tolist()):
+        name, part = found // len(_PARTS), _PARTS[found % len(_PARTS)]
+        text = str(part) if name == len(names) else names[name] if position < limit else "(other)"
+        short = text.encode()[:_MAX_LABEL_LENGTH].decode(errors="ignore")
+        indexes[found] = labels.setdefault(Label(short, part), len(labels))
+    return tuple(labels), indexes
+
+
+def _lane(sketch: _Sketch, indexes: dict[int, int]) -> Lane:
+    name, kind, rows = sketch
+    spans = sorted(
+        (start, depth, round(end - start, 1), indexes[label], count)
+        for depth, row in enumerate(rows)
+        for start, end, label, count in zip(
+            row.start.round(1).tolist(),
+            row.end.round(1).tolist(),
+            row.label.tolist(),
+            row.count.tolist(),
+            strict=True,
+        )
+    )
+    start, depth, duration, label, count = zip(*spans, strict=True)
+    return Lane(name, kind, start, duration, label, depth, count)

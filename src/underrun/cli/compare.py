@@ -1,0 +1,35 @@
+"""`underrun compare`: what changed between two traces or captures."""
+
+import os
+from pathlib import Path
+
+import click
+
+from underrun.analysis import compare
+from underrun.cli.analyze import analyze_with_progress
+from underrun.cli.common import console, fetch_analysis, json_option, print_json, socket_option
+from underrun.records.analysis import Analysis
+from underrun.report.terminal import print_comparison
+
+
+@click.command("compare")
+@click.argument("before")
+@click.argument("after")
+@socket_option
+@json_option
+def command(before: str, after: str, socket: Path | None, as_json: bool) -> None:
+    """Show what changed: step time, causes, ops and kernels.
+
+    BEFORE and AFTER are each a trace, a folder of ranks or a capture's id.
+    """
+    comparison = compare(_load(before, socket), _load(after, socket))
+    if as_json:
+        print_json(comparison)
+    else:
+        print_comparison(comparison, console())
+
+
+def _load(name: str, socket: Path | None) -> Analysis:
+    if os.path.exists(name) or os.sep in name or name.endswith((".json", ".gz")):
+        return analyze_with_progress([Path(name)])
+    return fetch_analysis(socket, name)
