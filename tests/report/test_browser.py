@@ -1,11 +1,15 @@
 """The page in Chromium, opened from a file as its readers open it."""
 
+from pathlib import Path
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from support import require_program, wait_until
 
+from underrun.analysis import analyze
 from underrun.report.html import render
 
+TRACES = Path(__file__).parents[1] / "fixtures" / "traces"
 HOSTILE = '"><img src=x onerror=alert(1)></script><!--<script>`<b>`{{7*7}}\u202e\ud800'
 STILL_TEXT = '"><img src=x onerror=alert(1)></script><!--<script>'
 ACCOUNT_Y, HOST_Y, GPU_Y = 72, 112, 152
@@ -64,6 +68,16 @@ def pixel(page, fraction, y):
         return [...pen.getImageData(0, 0, 1, 1).data];
     }"""
     return page.locator("canvas").evaluate(read, [fraction, y])
+
+
+@pytest.mark.parametrize("fault", ["input", "healthy", "compile"])
+def test_a_real_trace_shows_its_verdict_and_its_timeline(open_report, fault):
+    analysis = analyze([TRACES / f"h200_{fault}.json.gz"])
+    page = open_report(analysis)
+    expect(page.locator("#verdict")).to_contain_text(analysis.verdict.summary.replace("`", ""))
+    expect(page.locator("#verdict")).to_be_in_viewport(ratio=1)
+    in_view(page).to_contain_text("all ")
+    assert pixel(page, 0.5, ACCOUNT_Y)[-1] > 0
 
 
 def test_the_wheel_zooms_about_the_pointer_and_dragging_pans(open_report, make_trace):

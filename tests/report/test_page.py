@@ -23,7 +23,7 @@ def test_the_sections_come_in_order_with_the_verdict_first(make_trace):
     text = words(make_trace())
     order = [
         "It waits in", "at most 2.5", "num_workers=8", "train.py:42", "time went", "Lesser causes",
-        "Timeline", "Steps", "41.5 TFLOP/s", "12 GB/s", "Top GPU kernels", "Top host ops",
+        "Timeline", "Steps", "41.5 TFLOP/s", "11.2 GiB/s", "Top GPU kernels", "Top host ops",
         "ui.perfetto.dev",
     ]  # fmt: skip
     assert sorted(order, key=text.index) == order
@@ -69,6 +69,10 @@ def test_the_straggler_is_shown_among_any_number_of_ranks(make_job, ranks):
     assert f'aria-pressed="true">{late}<' in page
     assert ranks <= 8 or f'title="Rank {late}: ' in page
     assert len(page) < 300_000
+
+
+def test_the_gain_from_a_straggler_is_all_of_its_lateness(make_job):
+    assert "at most 1.96" in words(make_job(2))  # 4.9 ms late in a step of 10
 
 
 def test_the_largest_analysis_stays_under_2_mb(make_job):

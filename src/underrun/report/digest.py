@@ -22,6 +22,9 @@ Key = TypeVar("Key", bound=str)
 MAX_WARNINGS = 12
 """Each of hundreds of ranks can bring warnings of its own."""
 
+MINOR_RATIO = 0.05
+"""A cause with less of the time than this is rarely worth fixing first."""
+
 CPU_ONLY = "There are no GPU events, so the causes are judged on the training thread's time."
 
 
@@ -86,6 +89,10 @@ def max_speedup(analysis: Analysis, verdict: Verdict) -> float | None:
         return finding.max_speedup if finding else None
     total = sum(analysis.breakdown_us.values())
     lost = analysis.breakdown_us.get(verdict.cause, 0)
+    for lag in analysis.lags:
+        # The mean over ranks would understate this: the straggler itself never waits.
+        if verdict.cause == "straggler" and lag.rank == verdict.rank:
+            total, lost = lag.step_us, lag.late_us
     return total / (total - lost) if 0 < lost < total else None
 
 

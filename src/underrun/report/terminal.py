@@ -62,6 +62,9 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
         ("GPU kernels", comparison.kernels[:TOP_ROWS]),
     ):
         _print_table((title, "Before", "After", "Change"), map(_change_row, changes), console)
+    shown = (*comparison.ops[:TOP_ROWS], *comparison.kernels[:TOP_ROWS])
+    if any(None in (change.before_us, change.after_us) for change in shown):
+        _print(Text("\nA dash: not among that side's largest.", "dim"), console)
     _print_warnings(comparison.warnings, console)
 
 
@@ -71,10 +74,13 @@ def _print_verdict(verdict: Verdict, max_speedup: float | None, console: Console
     _print(Text.assemble(cause, (f": {wording.HEADLINES[verdict.cause]}", "bold")), console)
     _print(_text(verdict.summary), console)
     rank = None if verdict.rank is None else f"rank {verdict.rank}"
+    gain = (
+        f"at most {wording.speedup(max_speedup)} as fast, for the whole job" if max_speedup else ""
+    )
     fields = [
         ("Next" if verdict.cause in ("healthy", "inconclusive") else "Fix", verdict.advice),
         ("Where", ", ".join(filter(None, (rank, verdict.node, verdict.location)))),
-        ("Gain", f"at most {wording.speedup(max_speedup)} as fast" if max_speedup else ""),
+        ("Gain", gain),
     ]
     if known := [(label, value) for label, value in fields if value]:
         console.print()
@@ -102,7 +108,8 @@ def _print_breakdown(analysis: Analysis, console: Console) -> None:
 
 
 def _print_trace(trace: TraceAnalysis, console: Console) -> None:
-    if lesser := digest.lesser_findings(trace, trace.verdict):
+    findings = digest.lesser_findings(trace, trace.verdict)
+    if lesser := [finding for finding in findings if finding.ratio >= digest.MINOR_RATIO]:
         _print_heading("Lesser causes", console)
         _print_fields([(f.cause, f"{f.summary} {f.advice}") for f in lesser], console, LABEL_WIDTH)
     if figures := digest.figures(trace):
@@ -110,13 +117,17 @@ def _print_trace(trace: TraceAnalysis, console: Console) -> None:
         fields = [(f.label, f"{f.value} ({f.note})" if f.note else f.value) for f in figures]
         _print_fields(fields, console, LABEL_WIDTH)
     if trace.gpu:
-        _print_totals("Top GPU kernels", "Time", trace.gpu.top_kernels, console)
-    _print_totals("Top host ops", "Self time", trace.top_ops, console)
+        _print_totals(("Top GPU kernels", "Calls", "Time"), trace.gpu.top_kernels, console)
+    headers = ("Top host ops", "Calls", "Self time", "GPU work")
+    _print_totals(headers if trace.gpu else headers[:-1], trace.top_ops, console)
 
 
-def _print_totals(title: str, measure: str, totals: Sequence[Total], console: Console) -> None:
-    rows = [(wording.short_name(t.name), f"{t.count:,}", time(t.time_us)) for t in totals]
-    _print_table((title, "Calls", measure), rows[:TOP_ROWS], console)
+def _print_totals(headers: Sequence[str], totals: Sequence[Total], console: Console) -> None:
+    rows = [
+        (wording.short_name(t.name), f"{t.count:,}", time(t.time_us), _time_or_dash(t.gpu_us))
+        for t in totals[:TOP_ROWS]
+    ]
+    _print_table(headers, rows, console)
 
 
 def _print_ranks(job: JobAnalysis, console: Console) -> None:
@@ -124,7 +135,7 @@ def _print_ranks(job: JobAnalysis, console: Console) -> None:
     headers = ["Rank", "Step", "Compute", "Main loss"]
     if job.lags:
         headers += ["In collectives", "Late by"]
-    rows = [_rank_row(rank, job.verdict)[: len(headers)] for rank in shown]
+    rows = [_rank_row(rank, job.verdict) for rank in shown]
     _print_table(headers, rows, console, expand=False)
     if hidden := len(job.ranks) - len(shown):
         _print(Text(f"and {text.counted(hidden, 'more rank')}", "dim"), console)
@@ -136,7 +147,7 @@ def _rank_row(rank: digest.Rank, verdict: Verdict) -> list[Cell]:
     loss = digest.main_loss(trace.breakdown_us)
     cells = (
         str(rank.number),
-        "-" if step_us is None else time(step_us),
+        _time_or_dash(step_us),
         percent(trace.breakdown_us.get("compute", 0) / trace.window_us) if trace.window_us else "-",
         f"{loss.name} {percent(loss.ratio)}" if loss else "-",
         time(lag.collective_us) if lag else "-",
@@ -147,14 +158,22 @@ def _rank_row(rank: digest.Rank, verdict: Verdict) -> list[Cell]:
 
 def _change_row(change: Change) -> list[Cell]:
     before, after = change.before_us, change.after_us
-    sides = ["-" if side is None else time(side) for side in (before, after)]
     if before is None or after is None:
         difference = Text("-")
     elif after > before:
         difference = Text(f"+{time(after - before)}", "red")
     else:
         difference = Text(time(after - before), "green" if after < before else "")
-    return [wording.short_name(change.name), *sides, difference]
+    return [
+        wording.short_name(change.name),
+        _time_or_dash(before),
+        _time_or_dash(after),
+        difference,
+    ]
+
+
+def _time_or_dash(time_us: float | None) -> str:
+    return "-" if time_us is None else time(time_us)
 
 
 def _print_warnings(warnings: Sequence[str], console: Console) -> None:
@@ -181,13 +200,13 @@ def _print_fields(fields: Iterable[tuple[Cell, str]], console: Console, width: i
 def _print_table(
     headers: Sequence[str], rows: Iterable[Sequence[Cell]], console: Console, expand: bool = True
 ) -> None:
-    """A column of names, cut to fit, then columns of figures."""
+    """A column of names, cut to fit, then columns of figures. Cells with no header are dropped."""
     table = Table(box=None, pad_edge=False, expand=expand)
     for position, header in enumerate(headers):
         justify: JustifyMethod = "right" if position else "left"
         table.add_column(Text(header), justify=justify, no_wrap=True, ratio=None if position else 1)
     for row in rows:
-        table.add_row(*map(_text, row))
+        table.add_row(*map(_text, row[: len(headers)]))
     if table.row_count:
         console.print()
         _print(table, console)

@@ -22,7 +22,7 @@ HEADLINES: dict[Cause, str] = {
     "host": "Host code holds up the job",
     "hang": "The job has stopped making steps",
     "memory_growth": "Memory keeps growing",
-    "healthy": "Nothing holds this job back",
+    "healthy": "The job spends its time computing",
     "inconclusive": "The evidence is too thin for a verdict",
 }
 
@@ -59,7 +59,7 @@ def percent(ratio: float) -> str:
 
 
 def speedup(factor: float) -> str:
-    digits = 2 if factor < 2 else 1 if factor < 20 else 0
+    digits = 2 if factor < 2 else 1 if factor < 10 else 0
     return f"{factor:,.{digits}f}\N{MULTIPLICATION SIGN}"
 
 

@@ -54,7 +54,6 @@ def _environment() -> jinja2.Environment:
         time=wording.time,
         percent=wording.percent,
         speedup=wording.speedup,
-        metric=wording.metric,
         clipped=wording.clipped,
         short_name=wording.short_name,
         duration=text.duration,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 from markupsafe import Markup
 
-from underrun.records.analysis import Analysis, JobAnalysis, Step, TraceAnalysis
+from underrun.records.analysis import Analysis, JobAnalysis, Part, Step, TraceAnalysis
 from underrun.report import digest, wording
 
 DETAILED_RANKS = 8
@@ -60,6 +60,13 @@ def rank_columns(job: JobAnalysis) -> list[digest.Rank]:
 def slowest_steps(trace: TraceAnalysis) -> list[Step]:
     slowest = sorted(trace.steps, key=lambda step: -step.duration_us)[:TABLE_ROWS]
     return sorted(slowest, key=lambda step: step.start_us)
+
+
+def legend(trace: TraceAnalysis) -> list[Part]:
+    """The colours on the timeline, largest first. An event can be coloured yet cost nothing."""
+    assert trace.timeline is not None
+    parts = {label.part for label in trace.timeline.labels if label.part}
+    return sorted(parts, key=lambda p: (p != "compute", -trace.breakdown_us.get(p, 0), p))
 
 
 def timeline_json(trace: TraceAnalysis) -> Markup:

@@ -8,12 +8,12 @@ let lastScroll = -Infinity;
 function describe({ span, kind }, timeline) {
   const from = formatMoment(span.start, timeline.length / 1000);
   const lines = [span.name, `${formatTime(span.duration)}, from ${from}`];
-  if (span.count > 1 && kind !== "account") {
-    lines.push(`${span.count.toLocaleString("en")} short events, named for the longest`);
+  if (span.count > 1) {
+    const what = kind === "account" ? "stretches" : "events";
+    lines.push(`${span.count.toLocaleString("en")} short ${what}, named for what fills most of them`);
   }
-  const meaning = timeline.meanings[span.part];
-  if (meaning && kind === "account") lines.push(meaning);
-  else if (meaning && span.part !== "compute") lines.push(`${span.part}: ${meaning}`);
+  if (kind === "account") lines.push(timeline.meanings[span.part] ?? "");
+  if (kind === "host" && span.part) lines.push(`counts as ${span.part} where it holds up the job`);
   return lines;
 }
 

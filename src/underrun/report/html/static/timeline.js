@@ -3,9 +3,9 @@
 const RULER = 22; // Heights, in CSS pixels.
 const LANE_TITLE = 22;
 const ROW = { steps: 18, account: 20, host: 17, gpu: 20 };
-const FONT = '11px system-ui, "Liberation Sans", sans-serif';
 const NARROWEST_US = 1;
-const GAP_TINT = 0.22;
+const GAP_OPACITY = 0.2;
+const MERGED_OPACITY = 0.6; // Zoomed in on, many short events must not pass for one long one.
 
 function formatTime(us) {
   const [unit, scale] = us < 1e3 ? ["µs", 1] : us < 1e6 ? ["ms", 1e3] : ["s", 1e6];
@@ -112,9 +112,11 @@ class Timeline {
     pen.scale(devicePixelRatio, devicePixelRatio);
     pen.textBaseline = "middle";
     const style = getComputedStyle(canvas);
-    this.theme = Object.fromEntries(["text", "muted", "line", "well", "event"].map(
+    this.font = `11px ${style.fontFamily}`;
+    this.theme = Object.fromEntries(["text", "muted", "line", "event"].map(
       (name) => [name, style.getPropertyValue(`--${name}`)]));
     this.drawRuler();
+    this.drawGaps();
     for (const lane of this.lanes) this.drawLane(lane);
     this.range.textContent = this.length < this.whole
       ? `${formatTime(this.length)} from ${formatMoment(this.start, this.length / 100)}`
@@ -126,7 +128,7 @@ class Timeline {
     const least = (this.length * 90) / this.width;
     const power = 10 ** Math.floor(Math.log10(least));
     const tick = power * [1, 2, 5, 10].find((factor) => factor * power >= least);
-    pen.font = FONT;
+    pen.font = this.font;
     for (let i = Math.ceil(this.start / tick); i * tick < this.start + this.length; i++) {
       const x = Math.round(this.x(i * tick));
       const label = formatMoment(i * tick, tick);
@@ -137,22 +139,28 @@ class Timeline {
     }
   }
 
+  /** Bands behind the GPU's lanes, wherever it does not compute. */
+  drawGaps() {
+    const { pen } = this;
+    const lanes = this.lanes.filter((lane) => lane.kind === "gpu");
+    if (!lanes.length) return;
+    const { top } = lanes[0];
+    pen.globalAlpha = GAP_OPACITY;
+    for (const gap of this.account.filter((span) => span.part !== "compute")) {
+      pen.fillStyle = this.paint(gap.part).fill;
+      pen.fillRect(...this.box(gap, top, lanes.at(-1).bottom - top - 1));
+    }
+    pen.globalAlpha = 1;
+  }
+
   drawLane(lane) {
     const { pen } = this;
     const height = ROW[lane.kind] - 1;
-    pen.font = `600 ${FONT}`;
+    pen.font = `600 ${this.font}`;
     pen.fillStyle = this.theme.text;
     pen.fillText(lane.name, 0, lane.top - 8);
-    pen.font = FONT;
-    if (lane.kind === "gpu") {
-      pen.globalAlpha = GAP_TINT;
-      for (const gap of this.account) {
-        if (gap.part === "compute") continue;
-        pen.fillStyle = this.paint(gap.part).fill;
-        pen.fillRect(...this.box(gap, lane.top, height));
-      }
-      pen.globalAlpha = 1;
-    }
+    pen.font = this.font;
+    if (lane.kind === "account") pen.clearRect(0, lane.top, this.width, height);
     for (const span of lane.spans) {
       if (span.start > this.start + this.length) break;
       if (span.start + span.duration < this.start) continue;
@@ -170,13 +178,23 @@ class Timeline {
   drawSpan(span, kind, [x, y, width, height]) {
     const { pen } = this;
     const { fill, ink } = this.paint(span.part);
-    const seam = kind !== "account" && width > 4 ? 1 : 0;
+    const merged = kind !== "account" && span.count > 1 && width > 4;
     pen.fillStyle = fill;
-    pen.fillRect(x, y, Math.max(width - seam, kind === "account" ? 0 : 0.5), height);
+    if (kind === "account") {
+      // Spans that share a pixel add up to its colour, and leave no pale seam.
+      pen.globalCompositeOperation = "lighter";
+      pen.fillRect(x, y, width, height);
+      pen.globalCompositeOperation = "source-over";
+    } else {
+      pen.globalAlpha = merged ? MERGED_OPACITY : 1;
+      pen.fillRect(x, y, width > 4 ? width - 1 : Math.max(width, 0.5), height);
+      pen.globalAlpha = 1;
+    }
     if (width < 30) return;
     const left = Math.max(x, 0) + 4;
+    const label = merged ? `${span.count} events: ${span.name}` : span.name;
     pen.fillStyle = ink;
-    pen.fillText(this.fit(span.name, x + width - left - 4), left, y + height / 2 + 0.5);
+    pen.fillText(this.fit(label, x + width - left - 4), left, y + height / 2 + 0.5);
   }
 
   fit(name, room) {
