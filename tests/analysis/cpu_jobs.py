@@ -86,7 +86,7 @@ def single(output):
     train, briefly = trainer(model), trainer(model, rows=2)
     batches = iter(DataLoader(SlowRows(), batch_size=4))
     compiled = torch.compile(lambda x: x.sin() + 1, dynamic=False, backend="eager")
-    convolution = nn.Conv2d(4, 6, 3, stride=2, padding=1, groups=2)
+    convolution = nn.Conv2d(4, 6, 3, stride=2, padding=1)
     heads = torch.ones(2, 3, 16, 8, requires_grad=True)
 
     def arithmetic(_):

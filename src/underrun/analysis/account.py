@@ -43,14 +43,17 @@ _MENTION_SHARE = 0.02
 def settle(scene: Scene) -> Account:
     """Disjoint sets that fill the window: `compute`, then the causes that got time, by size."""
     unclaimed = scene.window - scene.compute
-    # While a collective runs the GPU is not waiting for the host, whatever the host is doing.
-    collectives = unclaimed & scene.gpu[scene.is_collective].time
-    unclaimed -= collectives
+    # During a collective, and between two queued kernels, what the host does is beside the point.
+    certain: Account = {
+        "communication": unclaimed & scene.gpu[scene.is_collective].time,
+        "launch": launch.turnarounds(scene),
+    }
+    unclaimed -= certain["communication"] | certain["launch"]
     charged: Account = {}
     for cause, module in CAUSES.items():
-        charged[cause] = unclaimed & module.claim(scene, unclaimed)
-        unclaimed -= charged[cause]
-    charged["communication"] |= collectives
+        claimed = unclaimed & module.claim(scene, unclaimed)
+        unclaimed -= claimed
+        charged[cause] = claimed | certain.get(cause, Intervals.of())
     # Only a job with no GPU has time left: that of its ops, and of the Python between them.
     account: Account = {"compute": (scene.window & scene.compute) | unclaimed}
     by_size = sorted(charged.items(), key=lambda item: -item[1].total)

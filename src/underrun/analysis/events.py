@@ -65,6 +65,8 @@ class Events:
         return len(self.start)
 
     def __getitem__(self, which: Mask | Ints) -> "Events":
+        if which.dtype == bool and which.all():
+            return self
         index = np.flatnonzero(which) if which.dtype == bool else which
         return Events(self.names, *(getattr(self, f.name)[index] for f in fields(self)[1:]))
 
@@ -110,4 +112,6 @@ class Trace:
     devices: dict[str, str] = field(default_factory=dict)
     """The names of the machine's GPUs, by number."""
     cut_short: bool = False
+    thinned: bool = False
+    """Whether most host events were taken out after the recording."""
     warnings: list[str] = field(default_factory=list)

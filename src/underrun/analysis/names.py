@@ -11,7 +11,8 @@ GRAPH_LAUNCH = rf"{_API}GraphLaunch"
 COPY_CALL = rf"{_API}Memcpy"
 SYNC_CALL = rf"{_API}(?:Device|Stream|Event|Ctx|Thread)Synchronize"
 
+# A collective's name proves nothing in a template's arguments, or in a kernel fused next to one.
 COLLECTIVE_KERNEL = (
-    r"(?i)nccl|rccl|msccl|deep_?ep|(?:nv|roc)shmem|cross_device_reduce|userbuffers"
-    r"|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|all2all|quickreduce"
+    r"(?i)^(?!triton_)[^<]*(?:nccl|rccl|msccl|deep_?ep|(?:nv|roc)shmem|cross_device_reduce"
+    r"|userbuffers|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|all2all|quickreduce)"
 )

@@ -68,7 +68,7 @@ def _straggler_verdict(late: Straggler, ranks: int, steps: int) -> Verdict:
         f"for it in collectives: {took(lag.late_us)} of a {took(lag.step_us)} step.",
         f"Its own cause is {late.part}, which takes {took(late.excess_us)} a step more than on "
         "the others.",
-        own and f"On rank {lag.rank}: {own.summary}",
+        f"On rank {lag.rank}: {own.summary}" if own else None,
         None if late.analysis.gpu else verdict.NO_GPU,
     )
     slow_compute = (
@@ -103,7 +103,7 @@ def _shared_verdict(ranks: Sequence[TraceAnalysis], late: Straggler | None) -> V
     summary = sentences(
         f"Across {counted(len(sound), 'rank')}, {part} takes {percent(overall.get(part, 0))} of "
         f"the time ({percent(min(own))} to {percent(max(own))}).",
-        late and f"Rank {late.lag.rank} is also late, by {took(late.lag.late_us)} a step.",
+        f"Rank {late.lag.rank} is also {took(late.lag.late_us)} late a step." if late else None,
         f"On {_name(worst)}: {example.summary}",
         verdict.NO_GPU if finding and not worst.gpu else None,
     )

@@ -14,6 +14,8 @@ PAUSE_US = 1000.0
 CPU_PAUSE_US = 500.0
 # A thread that launches less than this share of the kernels is a helper, and not the feeder.
 _FEEDER_SHARE = 0.02
+# Pinning or staging a copy's memory can take this many times as long as the transfer.
+_STAGING_FACTOR = 10
 
 
 class Scene:
@@ -118,21 +120,56 @@ class Scene:
 
     @cached_property
     def start(self) -> float:
-        start = float(np.r_[self._framing.start[:1], self.gpu.start[:1]].min())
-        # Work that waits behind nothing visible waits for kernels from before the recording.
-        if self.has_gpu and self.gpu.start[0] - self.queued_at[0] > PAUSE_US:
-            return float(self.gpu.start[0])
-        return start
+        # Before the first kernel, unseen work is what was launched before the recording began.
+        first_kernel = self.gpu.start[self.gpu.is_kind(Kind.KERNEL)][:1].sum()
+        blind = self.unseen_work.end[self.unseen_work.end <= first_kernel]
+        first = np.r_[self._framing.start[:1], self.gpu.start[:1]].min()
+        return float(blind.max(initial=first))
 
     @cached_property
     def end(self) -> float:
-        if self.trace.cut_short:
+        framing = self._framing
+        if self.trace.cut_short or self.gpu_stops_early:
             # Past the last event that was written, silence does not mean idleness.
-            last = self.gpu if self.has_gpu else self._framing[-1 + np.zeros(1, np.intp)]
-            return max(float(last.end.max()), self.start)
-        return float(np.r_[self._framing.end, self.gpu.end].max())
+            last = self.gpu.end.max() if self.has_gpu else framing.end[-1]
+        else:
+            # The profiler's own stop ends in a sync.
+            issuing = framing.end[~framing.is_named(names.SYNC_CALL)]
+            last = self.gpu.end.max(initial=issuing.max(initial=0))
+        return max(float(last), self.start)
 
     @cached_property
+    def gpu_stops_early(self) -> bool:
+        """Whether whole training steps follow the last launch, as when CUPTI's buffers are full."""
+        if not self.has_gpu or not len(self.kernel_launches):
+            return False
+        steps = self.host.named(names.STEP).start
+        later = steps[steps > self.kernel_launches.end.max()].min(initial=np.inf)
+        return bool((self.host.is_named(names.BACKWARD) & (self.host.start > later)).any())
+
+    @cached_property
+    def unseen_work(self) -> Intervals:
+        """When the GPU must have been busy with something that is not in the trace.
+
+        An idle GPU starts queued work, and lets a waiting host go, within microseconds.
+        """
+        if not self.has_gpu:
+            return Intervals.of()
+        gpu, idle = self.gpu, ~self.gpu.time
+        tied = gpu.is_kind(Kind.COPY) & (self.launch_of >= 0)
+        called, started = self.launched_at[tied], gpu.start[tied]
+        held_up = started - called - gpu.time.within(called, started)
+        late = held_up > _STAGING_FACTOR * gpu.duration[tied]
+        copying = Intervals.of(called[late], started[late])
+        syncing = self.host.named(names.SYNC_CALL).time
+        return (idle & (self.queued | syncing | copying)).longer_than(PAUSE_US)
+
+    @cached_property
+    def queued(self) -> Intervals:
+        """When work had been launched and had not started."""
+        return Intervals.of(self.queued_at, self.gpu.start)
+
+    @property
     def _framing(self) -> Events:
         """Python's calls also span the profiler's own start and stop, so they set no bounds."""
         framing = self.host.of_kind(Kind.OP, Kind.RANGE, Kind.CALL)

@@ -53,6 +53,8 @@ def _warnings(scene: Scene) -> list[str]:
     lost, launches = len(scene.lost_launches), len(scene.kernel_launches)
     if lost > _LOST_WARNING_SHARE * launches:
         warnings.append(f"The kernels of {lost:,} of {counted(launches, 'launch')} are missing.")
+    if scene.gpu_stops_early:
+        warnings.append("GPU events stop before the last steps, which were left out.")
     devices = {scene.trace.lanes[lane][0] for lane in np.unique(scene.gpu.lane)}
     if len(devices) > 1:
         warnings.append(f"The trace has {len(devices)} GPUs. Time counts as busy when any one is.")
@@ -67,6 +69,13 @@ def _doubt(scene: Scene, judged: Verdict) -> Verdict | None:
             "inconclusive",
             "The file ends before any GPU events, which the profiler writes last.",
             "Copy the whole file, or export the trace again to a disk with room for it.",
+        )
+    if scene.trace.thinned and judged.cause != "healthy":
+        return Verdict(
+            "inconclusive",
+            "Most events were taken out of this file after it was recorded, so its gaps prove "
+            f"nothing. At face value the cause is {judged.cause}.",
+            "Analyse the trace as the profiler wrote it.",
         )
     if lost > _LOST_FAILURE_SHARE * launches:
         return Verdict(

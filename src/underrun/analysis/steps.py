@@ -40,10 +40,10 @@ def find_steps(scene: Scene) -> Steps:
         ends = outermost(optimizers[optimizers.name == optimizers.name[-1:]]).end
         start, end = ends[:-1], ends[1:]
         numbers = list(range(len(end)))
-    # A step that the window does not hold, in a file cut short, is not a whole one.
-    whole = int(np.searchsorted(end, scene.end, "right"))
-    start, end = start[:whole], end[:whole]
-    return Steps(numbers[:whole], start, end, _caught_up(scene, start), _caught_up(scene, end))
+    if scene.trace.cut_short or scene.gpu_stops_early:
+        whole = int(np.searchsorted(end, scene.end, "right"))
+        numbers, start, end = numbers[:whole], start[:whole], end[:whole]
+    return Steps(numbers, start, end, _caught_up(scene, start), _caught_up(scene, end))
 
 
 def _without_stub(scene: Scene, steps: Events) -> Events:
@@ -66,5 +66,6 @@ def _caught_up(scene: Scene, times: Floats) -> Floats:
         issued[: tied[0]][leftover[: tied[0]]] = -np.inf
     order = np.argsort(issued, kind="stable")
     finished = np.maximum.accumulate(np.r_[scene.start, gpu.end[order]])
-    done: Floats = np.maximum(times, finished[np.searchsorted(issued[order], times)])
-    return done
+    done = np.maximum(times, finished[np.searchsorted(issued[order], times)])
+    clipped: Floats = np.minimum(done, scene.end)
+    return clipped

@@ -18,6 +18,7 @@ _MAX_LABEL_LENGTH = 100
 _MAX_THREADS = 3
 _MAX_STREAMS = 6
 _MAX_DEPTH = 6
+_FINEST_US = 0.1
 _PARTS: tuple[Part | None, ...] = (None, "compute", *CAUSES)
 
 
@@ -34,7 +35,7 @@ class _Row:
     def breaks(self, resolution: float) -> Ints:
         """Where merged spans begin: short neighbours that start in one cell become one."""
         long = self.end - self.start >= resolution
-        cell = self.start // resolution
+        cell = np.floor(self.start / resolution)
         return np.flatnonzero(np.r_[True, long[1:] | long[:-1] | (cell[1:] != cell[:-1])])
 
     def merged(self, resolution: float) -> "_Row":
@@ -58,7 +59,8 @@ def draw(scene: Scene, account: Account, max_spans: int) -> Timeline | None:
         return None
     sketches = [_account_lane(scene, account), *_host_lanes(scene), *_gpu_lanes(scene)]
     rows = [row for _, _, lane_rows in sketches for row in lane_rows]
-    resolution = scene.window.total / max_spans / 16
+    crowded = sum(len(row.start) for row in rows) > max_spans
+    resolution = max(scene.window.total / max_spans if crowded else 0, _FINEST_US)
     while (
         resolution < scene.window.total and sum(len(r.breaks(resolution)) for r in rows) > max_spans
     ):
@@ -132,7 +134,7 @@ def _label(events: Events, part: Ints) -> Ints:
 def _labels(
     scene: Scene, sketches: list[_Sketch], limit: int
 ) -> tuple[tuple[Label, ...], dict[int, int]]:
-    """The labels, and each key's index among them. Past the limit, the briefest lose their names."""
+    """The labels, and each key's index among them. Past the limit, the briefest go unnamed."""
     rows = [row for _, _, lane_rows in sketches for row in lane_rows]
     keys, key = np.unique(np.concatenate([row.label for row in rows]), return_inverse=True)
     time = np.bincount(key, np.concatenate([row.end - row.start for row in rows]))

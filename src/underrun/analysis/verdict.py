@@ -28,14 +28,11 @@ def main_cause(breakdown_us: Mapping[Part, float]) -> Cause:
 
 def from_finding(finding: Finding, others: Sequence[Finding] = ()) -> Verdict:
     """The verdict that names this finding as the main cause, and the larger of the others."""
-    gain = finding.max_speedup
     return Verdict(
         finding.cause,
         sentences(
             finding.summary,
-            f"Without it the job would run at most {gain:,.{int(gain < 10) + (gain < 2)}f} times as fast."
-            if gain
-            else None,
+            _gain(finding.max_speedup) if finding.max_speedup else None,
             _lesser([other for other in others if other is not finding]),
         ),
         finding.advice,
@@ -79,12 +76,18 @@ def _faster_kernels(gpu: Gpu) -> str:
     float32 = sum(k.time_us for k in gpu.top_kernels if _FLOAT32_MATMUL.search(k.name))
     if float32 > gpu.busy_us / 4:
         return (
-            f"Matrix products in float32 take {percent(min(float32 / gpu.busy_us, 1))} of its work: "
+            f"Matrix products in float32 are {percent(min(float32 / gpu.busy_us, 1))} of its work: "
             'try torch.autocast with bfloat16, or torch.set_float32_matmul_precision("high").'
         )
     if gpu.time_by_kind_us.get("other", 0) > gpu.busy_us / 2:
         return "Most of its work is not matrix products: torch.compile may fuse those kernels."
     return "To go faster, compare step time and not utilization, and start from the top kernels."
+
+
+def _gain(speedup: float) -> str:
+    if speedup < 2:
+        return f"Without it the job would run at most {percent(speedup - 1)} faster."
+    return f"Without it the job would run at most {speedup:,.{int(speedup < 10)}f} times as fast."
 
 
 def _lesser(findings: Sequence[Finding]) -> str | None:

@@ -36,7 +36,7 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
     if name is None:
         return Explanation(
             f"{charge.waited} while the host prepared copies.",
-            "Leave pinning to the DataLoader, with pin_memory=True, and copy with non_blocking=True.",
+            "Leave pinning to the DataLoader (pin_memory=True), and copy with non_blocking=True.",
         )
     copies = copies[copies.name == copies.names.index(name)]
     moved = float(copies.amount.sum())
@@ -64,10 +64,10 @@ def _advice(name: str, copies: Events) -> str:
             "pinned tensor with non_blocking=True."
         )
     if "HtoD" in name and "Pinned" not in name:
-        return (
-            f"{'The source is pageable memory, which is slow and blocks the host. ' * ('Pageable' in name)}"
+        return sentences(
+            "Pageable memory copies slowly and blocks the host." if "Pageable" in name else None,
             "Set pin_memory=True on the DataLoader, or pin the tensor, and copy with "
-            ".to(device, non_blocking=True). Send small types such as uint8, and convert on the GPU."
+            ".to(device, non_blocking=True). Send small types like uint8, and convert on the GPU.",
         )
     if "HtoD" in name:
         return (
@@ -76,7 +76,7 @@ def _advice(name: str, copies: Events) -> str:
         )
     if "DtoH" in name:
         return (
-            "Reduce results on the GPU before reading them. Copy what remains into a pinned buffer, "
+            "Reduce results on the GPU before reading them. Copy what remains into pinned memory, "
             "with non_blocking=True on a second CUDA stream."
         )
     return (

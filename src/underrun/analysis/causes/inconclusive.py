@@ -1,18 +1,12 @@
 """The GPU looks idle, but the trace cannot be right about that, or cannot say why."""
 
-import numpy as np
-
-from underrun.analysis import names
 from underrun.analysis.causes.base import Charge, Explanation
-from underrun.analysis.events import Kind
 from underrun.analysis.intervals import Intervals, following
-from underrun.analysis.scene import PAUSE_US, Scene
+from underrun.analysis.scene import Scene
 from underrun.analysis.wording import sentences
 from underrun.text import counted
 
 SIGN = r"^(Activity Buffer Request|Buffer Flush)$"
-# Pinning or staging a copy's memory can take this many times as long as the transfer.
-_STAGING_FACTOR = 10
 
 
 def claim(scene: Scene, unclaimed: Intervals) -> Intervals:
@@ -23,18 +17,7 @@ def claim(scene: Scene, unclaimed: Intervals) -> Intervals:
     lost = scene.lost_launches.start
     after_lost = Intervals.of(lost, following(scene.gpu.start, lost, scene.end))
     profiler = scene.trace.host.named(SIGN).time
-    return (after_lost - scene.pauses) | _unseen_work(scene) | profiler
-
-
-def _unseen_work(scene: Scene) -> Intervals:
-    """An idle GPU starts queued work, and lets a waiting host go, within microseconds."""
-    queued = Intervals.of(scene.queued_at, scene.gpu.start)
-    syncing = scene.host.named(names.SYNC_CALL).time
-    tied = scene.gpu.is_kind(Kind.COPY) & (scene.launch_of >= 0)
-    called, started = scene.launched_at[tied], scene.gpu.start[tied]
-    late = scene.idle.within(called, started) > _STAGING_FACTOR * scene.gpu.duration[tied]
-    copying = Intervals.of(called[late], np.minimum(started, scene.queued_at[tied])[late])
-    return (scene.idle & (queued | syncing | copying)).longer_than(PAUSE_US)
+    return (after_lost - scene.pauses) | scene.unseen_work | profiler
 
 
 def explain(scene: Scene, charge: Charge) -> Explanation:

@@ -25,7 +25,7 @@ def claim(scene: Scene, unclaimed: Intervals) -> Intervals:
 
 
 def _hinted(scene: Scene) -> Events:
-    """A name alone is weak evidence: what runs the model is more than a loader, whatever its name."""
+    """A name is weak evidence: what runs the model is more than a loader, whatever its name."""
     hinted = scene.host[scene.host.is_named(_HINT) & scene.host.is_kind(Kind.RANGE, Kind.FRAME)]
     model = scene.host.named(f"{names.BACKWARD}|{names.OPTIMIZER_STEP}|{names.LAUNCH}")
     return hinted[count_within(model.start, hinted.start, hinted.end) == 0]

@@ -13,6 +13,13 @@ from underrun.analysis.wording import percent, sentences, took
 SIGN = names.LAUNCH
 _COMPILED = r"^(Torch-Compiled Region|CompiledFunction)"
 _OPTIMIZER_SHARE = 0.2
+# A GPU takes a microsecond or two to go from one queued kernel to the next.
+_TURNAROUND_US = 5
+
+
+def turnarounds(scene: Scene) -> Intervals:
+    gaps = scene.idle.where(scene.idle.lengths <= _TURNAROUND_US)
+    return gaps.where(scene.queued.within(gaps.start, gaps.end) > gaps.lengths / 2)
 
 
 def claim(scene: Scene, unclaimed: Intervals) -> Intervals:
@@ -24,10 +31,12 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
     kernels = scene.gpu.of_kind(Kind.KERNEL)
     work = kernels if len(kernels) else scene.gpu
     backward = (scene.host.named(names.BACKWARD).time & charge.time).total / charge.time.total
+    gaps = np.sort(charge.time.lengths)
+    typical = gaps[np.searchsorted(np.cumsum(gaps), gaps.sum() / 2)]
     summary = sentences(
-        f"{charge.waited} for the host to issue work: {charge.rate(len(work), 'kernel')} of "
-        f"{took(float(np.median(work.duration)))} at the median, with typical gaps of "
-        f"{took(float(np.median(charge.time.lengths)))} between them.",
+        f"{charge.waited} for the host to issue work: {charge.rate(len(work), 'kernel')}, with a "
+        f"median of {took(float(np.median(work.duration)))}. Half of the wait is in gaps of "
+        f"{took(typical)} or less.",
         f"{percent(backward)} of it is in backward, which runs on the GPU: its CPU time is the "
         "cost of launching."
         if backward > 0.5
@@ -52,6 +61,6 @@ def _advice(scene: Scene) -> str:
             "graphs, remove graph breaks (TORCH_LOGS=graph_breaks), or use a larger batch."
         )
     return (
-        "Use a larger batch, so that each kernel does more. Or launch fewer: "
-        'torch.compile(model, mode="reduce-overhead") fuses kernels and replays them as CUDA graphs.'
+        "Use a larger batch, so that each kernel does more. Or launch fewer: torch.compile(model, "
+        'mode="reduce-overhead") fuses kernels and replays them as CUDA graphs.'
     )

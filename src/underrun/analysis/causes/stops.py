@@ -6,7 +6,7 @@ import numpy as np
 
 from underrun.analysis import names
 from underrun.analysis.events import Events, Kind
-from underrun.analysis.intervals import Intervals, count_within, following
+from underrun.analysis.intervals import Floats, Intervals, count_within, following
 from underrun.analysis.scene import Scene
 
 # With no more launches than this between two stops, the loop runs in lockstep with the GPU.
@@ -37,28 +37,25 @@ def find_stops(scene: Scene) -> Stops:
     return Stops(stops[is_upload], stops[~is_upload])
 
 
-def round_trips(scene: Scene, stops: Events) -> int:
-    """A copy and the sync after it are one trip."""
-    return len(np.unique(np.searchsorted(scene.launches.start, stops.start, "right")))
+def round_trips(scene: Scene, stops: Events) -> tuple[Floats, Floats]:
+    """When each began and ended. Stops with no launch between them are one trip."""
+    launched = np.searchsorted(scene.launches.start, stops.start, "right")
+    first = np.unique(launched, return_index=True)[1]
+    return stops.start[first], np.maximum.reduceat(stops.end, first)
 
 
 def aftermath(scene: Scene, stops: Events, unclaimed: Intervals) -> Intervals:
     """The idle time that these stops caused.
 
-    Had the host not been blocked, it would have been that much further ahead. So a stop is charged
-    with as much of the idleness after it as it lasted, and at least with the gap until new work.
+    Had the host not been blocked, it would have been that much further ahead. So a trip is charged
+    with as much of the idleness after it as it blocked, and at least with the gap until new work.
     """
     if not len(stops):
         return Intervals.of()
-    next_stop = np.r_[stops.start[1:], scene.end]
-    last_chance = following(
-        stops.start, following(scene.launches.start, stops.end, scene.end), scene.end
-    )
-    repaid = (unclaimed - scene.pauses).after(stops.end, stops.duration)
-    end = np.minimum(np.maximum(repaid, following(scene.gpu.start, stops.end, 0)), last_chance)
-    lockstep = count_within(scene.launches.start, stops.end, next_stop) <= _LOCKSTEP_LAUNCHES
+    start, end = round_trips(scene, stops)
+    repaid = (unclaimed - scene.pauses).after(end, stops.time.within(start, end))
+    next_trip = np.r_[start[1:], scene.end]
+    until = np.minimum(np.maximum(repaid, following(scene.gpu.start, end, 0)), next_trip)
+    lockstep = count_within(scene.launches.start, end, next_trip) <= _LOCKSTEP_LAUNCHES
     lockstep[-1] = False
-    return (
-        Intervals.of(stops.start, np.maximum(np.where(lockstep, next_stop, end), stops.end))
-        - scene.pauses
-    )
+    return Intervals.of(start, np.where(lockstep, next_trip, until)) - scene.pauses

@@ -64,7 +64,7 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
     reads = stops.find_stops(scene).reads
     ops = enclosing(scene.aten_ops, reads)
     culprit = (ops if len(ops) > len(reads) / 2 else reads).heaviest()
-    trips = stops.round_trips(scene, reads) or len(readbacks(scene))
+    trips = len(stops.round_trips(scene, reads)[0]) or len(readbacks(scene))
     summary = sentences(
         f"{charge.waited} because the host stops for results, which empties the GPU's queue: "
         f"{charge.rate(trips, 'round trip')}{f', most from {quoted(culprit)}' if culprit else ''}.",

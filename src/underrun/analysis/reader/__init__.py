@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -41,20 +40,21 @@ def read(path: Path, advance: Callable[[int], None] = lambda count: None) -> Tra
     for batch in scanner:
         columns.add(batch)
     raw, lanes, count = columns.finish(), list(columns.lanes), columns.count
+    thinned = columns.is_thinned()
     del columns
     host, gpu, implausible = _tidy(raw)
     if not (len(gpu) or host.is_kind(Kind.OP, Kind.RANGE, Kind.FRAME, Kind.CALL).any()):
         raise not_a_trace("it holds no ops, ranges or kernels")
 
-    metadata = scanner.metadata.decode(errors="replace")
+    metadata = scanner.metadata.decode(errors="replace").strip()
     distributed = _metadata(metadata, "distributedInfo", _Distributed) or _Distributed()
     devices = _metadata(metadata, "deviceProperties", list[_Device]) or []
     trace = Trace(host, gpu, lanes, count, distributed.rank, distributed.world_size)
     trace.devices = {str(device.id): printable(device.name[:80]) for device in devices}
-    trace.cut_short = not scanner.complete
+    trace.cut_short, trace.thinned = not scanner.complete, thinned
     if trace.cut_short:
         trace.warnings.append("The file is cut short, and was analysed as far as it goes.")
-    elif source.broken or (metadata.startswith("{") and not metadata.rstrip().endswith("}")):
+    elif source.broken or (metadata.startswith("{") and not metadata.endswith("}")):
         trace.warnings.append("The file is cut short or damaged after its last event.")
     for number, fate in (
         (scanner.repaired, "Repaired {} with invalid JSON."),
@@ -77,7 +77,10 @@ def _metadata(text: str, key: str, shape: type[T]) -> T | None:
 
 
 def _tidy(raw: Events) -> tuple[Events, Events, int]:
-    """Host and GPU events in order and timed from the first, and how many were implausible."""
+    """Host and GPU events in order and timed from the first, and how many were implausible.
+
+    To spare memory, this turns the file's times and durations into starts and ends in place.
+    """
     start, duration = raw.start, raw.end
     wanted = ~raw.is_kind(Kind.IGNORED, Kind.RECORDING)
     on_gpu = raw.is_kind(*GPU_KINDS)
@@ -87,12 +90,14 @@ def _tidy(raw: Events) -> tuple[Events, Events, int]:
             kept &= _plausible_start(start, kept)
             kept &= _plausible_end(raw, kept, on_gpu)
         # Subtracting first keeps the nanoseconds of a duration beside a start at epoch scale.
-        start = np.round(start - (start[kept].min() if kept.any() else 0), 3)
-        events = replace(raw, start=start, end=np.round(start + duration, 3))
+        start -= start[kept].min() if kept.any() else 0
+        start.round(3, out=start)
+        duration += start
+        duration.round(3, out=duration)
     implausible = int((wanted & ~kept).sum())
     # Without a category, the GPU's copy of a range looks like the host's, but for its lane.
     mirrored = np.isin(raw.lane, np.unique(raw.lane[on_gpu])) & raw.is_kind(Kind.RANGE)
-    return _sorted(events, kept & ~on_gpu & ~mirrored), _sorted(events, kept & on_gpu), implausible
+    return _sorted(raw, kept & ~on_gpu & ~mirrored), _sorted(raw, kept & on_gpu), implausible
 
 
 def _sorted(events: Events, mask: Mask) -> Events:
@@ -124,5 +129,6 @@ def _plausible_end(raw: Events, kept: Mask, on_gpu: Mask) -> Mask:
     # The host may sleep through the end of a trace, but it does not leave the GPU far behind.
     host = ~on_gpu & (end <= last_start + max(10 * extent, 600 * _SECOND_US))
     horizon = end[kept & host].max(initial=last_start)
-    gpu: Mask = on_gpu & (end <= horizon + max(10 * extent, 10 * _SECOND_US))
-    return host | gpu
+    gpu = on_gpu & (end <= horizon + max(10 * extent, 10 * _SECOND_US))
+    plausible: Mask = host | gpu
+    return plausible

@@ -33,6 +33,9 @@ _KINDS_BY_NAME = (
 _RANGE = re.compile(r"[\w.()]*#|DistributedDataParallel\.|(gloo|nccl):|underrun::")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _NO_ARGS = Args()
+# Allocations are numbered too, which leaves small gaps between the events that have a duration.
+_THINNED_STEP = 10
+_THINNED_EVENTS = 100
 _MAX_CORRELATION = 2**63 - 1
 
 
@@ -68,6 +71,7 @@ class Columns:
         self._duration = array("d")
         self._correlation = array("q")
         self._amount = array("d")
+        self._serials = array("i")
         self._stated_flops: dict[int, float] = {}
 
     def add(self, batch: list[Event]) -> None:
@@ -91,6 +95,12 @@ class Columns:
             ]
         )
         self._stated_flops.update({offset + i: a.flops for i, a in enumerate(args) if a.flops})
+        self._serials.fromlist([i for a in args if (i := a.index) and 0 < i < 2**31])
+
+    def is_thinned(self) -> bool:
+        """The profiler numbers host events without gaps, so a sample of them shows as one."""
+        steps = np.diff(np.unique(self._serials))
+        return len(steps) > _THINNED_EVENTS and bool(steps.clip(max=100).mean() > _THINNED_STEP)
 
     def _learn(self, event: Event) -> int:
         """The number of the event's form, from 1."""

@@ -12,6 +12,7 @@ class Args(msgspec.Struct, gc=False):
     correlation: int | None = None
     bytes: float | None = None
     flops: float | None = None
+    index: int | None = msgspec.field(default=None, name="Ev Idx")
     stream: msgspec.Raw = _ABSENT
     dims: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input Dims")
     old_dims: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input dims")
@@ -37,14 +38,15 @@ decode_one = msgspec.json.Decoder(Event, strict=False).decode
 
 _NUMBER = r"-?\d{1,30}(?:\.\d{1,30})?(?:[eE][-+]?\d{1,3})?"
 _SCALAR = re.compile(
-    rf'"(ph|cat|pid|tid|ts|dur|correlation|bytes|flops|stream)"\s*:\s*'
+    rf'"(ph|cat|pid|tid|ts|dur|correlation|bytes|flops|stream|Ev Idx)"\s*:\s*'
     rf'(?:"([^"]{{0,200}})"|({_NUMBER}))\s*[,}}]'
 )
 _NAME_START = re.compile(r'"name"\s*:\s*"')
 # A name may hold bare quotes, so only the next key of an event shows where it ends.
 _NAME_END = re.compile(r'"\s*(?:,\s*"(?:ph|cat|pid|tid|ts|dur|args|id|s|bp)"\s*:|\}\s*$)')
 _SHAPES = re.compile(
-    r'"(Input [Dd]ims|Concrete Inputs)"\s*:\s*(\[[-\w\s\[\],.+"]{0,2000}?\])\s*(?:,\s*"[\w ]+"\s*:|\})'
+    r'"(Input [Dd]ims|Concrete Inputs)"\s*:\s*(\[[-\w\s\[\],.+"]{0,2000}?\])'
+    r'\s*(?:,\s*"[\w ]+"\s*:|\})'
 )
 
 
@@ -59,7 +61,7 @@ def salvage(raw: bytes) -> Event | None:
         found.setdefault(key, string or number)
     if "ph" not in found:
         return None
-    args = {key: found.pop(key) for key in Args.__struct_fields__ if key in found}
+    args = {key: found.pop(key) for key in Args.__struct_encode_fields__ if key in found}
     shapes = {key: msgspec.Raw(value.encode()) for key, value in _SHAPES.findall(text)}
     for extra in (args | shapes, {}):
         try:

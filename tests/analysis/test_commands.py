@@ -1,0 +1,68 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from analysis.simulated import Job
+
+from underrun.analysis import compare
+
+
+def underrun(*arguments):
+    command = [sys.executable, "-m", "underrun", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_analyze_prints_json_without_the_timeline_and_writes_a_report(recorded, tmp_path):
+    done = underrun("analyze", recorded("input"), "--json", "--html", tmp_path / "report.html")
+    result = json.loads(done.stdout)
+    assert (result["verdict"]["cause"], result["timeline"]) == ("input", None)
+    assert {"busy_us", "span_us", "kernels", "exposed_communication_us"} <= set(result["gpu"])
+    assert "num_workers=0" in (tmp_path / "report.html").read_text()
+
+
+def test_analyze_prints_a_verdict(recorded):
+    done = underrun("analyze", recorded("sync"))
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "aten::item" in done.stdout
+
+
+@pytest.mark.parametrize(("name", "words"), [("notes.txt", "not a PyTorch"), ("gone", "No such")])
+def test_what_cannot_be_analysed_gets_one_line_and_exit_1(name, words, tmp_path):
+    (tmp_path / "notes.txt").write_text("hello")
+    done = underrun("analyze", tmp_path / name)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert words in done.stderr
+
+
+def test_a_report_never_overwrites_its_trace(tmp_path):
+    (trace := tmp_path / "trace.json").write_text("[]")
+    assert underrun("analyze", trace, "--html", trace).returncode == 2
+    assert trace.read_text() == "[]"
+
+
+def test_compare_names_what_changed(recorded):
+    result = json.loads(underrun("compare", recorded("host"), recorded("healthy"), "--json").stdout)
+    assert (result["per"], result["parts"][0]["name"]) == ("step", "host")
+    assert result["speedup"] == pytest.approx(3.3, abs=0.1)
+    assert "from host to healthy" in result["summary"]
+
+
+def job(kernel_us, steps):
+    simulated = Job()
+    for _ in simulated.steps(steps) if steps else range(1):
+        simulated.kernel(kernel_us)
+        simulated.sync()
+    return simulated.analyze()
+
+
+def test_a_comparison_is_per_step_whatever_the_number_of_steps():
+    comparison = compare(job(10_000, steps=2), job(20_000, steps=6))
+    assert "2.00 times as long" in comparison.summary
+    assert [(k.before_us, k.after_us) for k in comparison.kernels] == [(10_000, 20_000)]
+
+
+def test_without_steps_a_comparison_is_of_windows_and_says_so():
+    comparison = compare(job(10_000, steps=0), job(10_000, steps=2))
+    assert comparison.per == "window"
+    assert "Steps are not marked" in comparison.warnings[0]

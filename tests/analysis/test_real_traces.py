@@ -1,0 +1,88 @@
+"""Verdicts on traces from real jobs: on an H200, on this machine's CPU, and public ones."""
+
+import json
+
+import pytest
+
+from underrun.analysis import analyze
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "words"),
+    [
+        ("healthy", "healthy", "float32"),
+        ("healthy_item", "healthy", "computed 96%"),
+        ("input", "input", "num_workers=0"),
+        ("launch", "launch", "reduce-overhead"),
+        ("sync", "sync", "100 round trips a step, most from `aten::item`"),
+        ("copy", "copy", "Pageable memory"),
+        ("host", "host", "after `aten::item`"),
+        ("checkpoint", "checkpoint", "576 MiB"),
+        ("compile", "compile", "keeps recompiling"),
+        # Without stacks or the agent's ranges, a collection leaves nothing but a gap.
+        ("gc", "host", "--stacks"),
+    ],
+)
+def test_a_fault_planted_on_a_gpu_is_named(fault, cause, words, recorded):
+    analysis = analyze([recorded(fault)])
+    assert analysis.verdict.cause == cause
+    assert words in f"{analysis.verdict.summary} {analysis.verdict.advice}"
+    assert sum(analysis.breakdown_us.values()) == pytest.approx(analysis.window_us)
+    assert (analysis.step_count, analysis.warnings) == (3, ())
+    assert "H200" in analysis.gpu.name
+
+
+@pytest.mark.parametrize("cause", ["healthy", "host", "input", "compile", "gc", "checkpoint"])
+def test_a_fault_planted_in_a_cpu_job_is_named(cause, cpu_traces):
+    analysis = analyze([cpu_traces / f"{cause}.json"])
+    assert (analysis.verdict.cause, analysis.gpu) == (cause, None)
+    assert "judged on the training thread's time" in analysis.verdict.summary
+
+
+def test_stacks_give_the_job_s_own_function(cpu_traces):
+    location = analyze([cpu_traces / "host.json"]).verdict.location
+    assert location.startswith("cpu_jobs.py:")
+    assert location.endswith(" in post_metrics")
+
+
+@pytest.mark.parametrize("job", ["ddp_straggler", "ddp_straggler_gloo_ranges"])
+def test_a_late_gloo_rank_is_named_with_its_own_cause(job, cpu_traces):
+    analysis = analyze([cpu_traces / job])
+    assert (analysis.verdict.cause, analysis.verdict.rank) == ("straggler", 1)
+    assert [rank.verdict.cause for rank in analysis.ranks] == ["communication", "host"]
+    assert "Its own cause is host" in analysis.verdict.summary
+
+
+def test_a_sleep_right_after_ddp_s_backward_is_not_communication(cpu_traces):
+    assert analyze([cpu_traces / "ddp_host"]).verdict.cause == "host"
+
+
+def test_a_large_gloo_all_reduce_is_communication(cpu_traces):
+    assert analyze([cpu_traces / "ddp_communication"]).verdict.cause == "communication"
+
+
+def test_flops_agree_with_torch_s_own_counter(cpu_traces):
+    per_step = int((cpu_traces / "arithmetic.flops").read_text())
+    flops = analyze([cpu_traces / "arithmetic.json"]).flops
+    assert (flops.total, flops.macs_per_step) == (3 * per_step, per_step / 2)
+
+
+def test_attention_counts_as_two_matrix_products(cpu_traces):
+    assert analyze([cpu_traces / "attention.json"]).flops.macs_per_step == 2 * (2 * 3 * 16 * 16 * 8)
+
+
+def test_flops_are_absent_without_shapes(cpu_traces):
+    assert analyze([cpu_traces / "healthy.json"]).flops is None
+
+
+def test_public_traces_give_their_figures_and_their_clear_causes(public_traces):
+    for name, expected in json.loads((public_traces / "expected.json").read_text())[
+        "traces"
+    ].items():
+        analysis = analyze([public_traces / name])
+        assert analysis.events == expected["events"], name
+        assert (analysis.gpu is None) == (expected["gpu"] is None), name
+        for field, value in (expected["gpu"] or {}).items():
+            assert getattr(analysis.gpu, field) == pytest.approx(value, rel=0.005), (name, field)
+        if expected["confidence"] == "clear":
+            assert analysis.verdict.cause == expected["cause"], name
