@@ -1,6 +1,6 @@
 """Who owns a process, and which job it belongs to."""
 
 from underrun.jobs.peers import identify, owner_of
-from underrun.jobs.resolver import CLAIMS, JobResolver
+from underrun.jobs.resolver import JobResolver
 
-__all__ = ["CLAIMS", "JobResolver", "identify", "owner_of"]
+__all__ = ["JobResolver", "identify", "owner_of"]

@@ -10,14 +10,8 @@ from underrun.jobs.launchers import launched_job
 from underrun.jobs.peers import locate
 from underrun.jobs.proc import PROC, environment
 from underrun.jobs.slurm import Slurm
+from underrun.protocol import CLAIMS
 from underrun.records.jobs import Job, Peer
-
-CLAIMS = (
-    "SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_JOB_ACCOUNT",
-    "UNDERRUN_RUN_ID", "TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-)  # fmt: skip
-"""The variables of a process that bear on its job."""
 
 
 class JobResolver:

@@ -6,11 +6,11 @@ import socket
 import stat
 from pathlib import Path
 
+from underrun import protocol
 from underrun.errors import UnderrunError, UsageError
 from underrun.text import printable
 
-SERVICE_USER = "underrun"
-SYSTEM_SOCKET = Path("/run/underrun/underrun.sock")
+SYSTEM_SOCKET = Path(protocol.SYSTEM_SOCKET)
 SYSTEM_DATA_DIR = Path("/var/lib/underrun")
 MAX_SOCKET_PATH_BYTES = 107
 """The kernel's `sun_path`, less its final NUL."""
@@ -18,7 +18,7 @@ MAX_SOCKET_PATH_BYTES = 107
 
 def user_socket() -> Path:
     """Under /tmp, since batch jobs often lack `XDG_RUNTIME_DIR` and homes are on NFS."""
-    return Path(f"/tmp/underrun-{os.geteuid()}") / SYSTEM_SOCKET.name
+    return Path(protocol.user_socket())
 
 
 def default_socket() -> Path:
@@ -42,11 +42,11 @@ def find_socket(explicit: Path | None) -> Path:
         return _short_enough(explicit, "--socket")
     if named := _socket_from_environment():
         return named
-    if _may_be_listening(SYSTEM_SOCKET):
+    if may_be_listening(SYSTEM_SOCKET):
         return SYSTEM_SOCKET
     own = user_socket()
     check_user_directory(own.parent)
-    if _may_be_listening(own):
+    if may_be_listening(own):
         return own
     return SYSTEM_SOCKET if os.path.lexists(SYSTEM_SOCKET) else default_socket()
 
@@ -71,7 +71,7 @@ def check_user_directory(directory: Path) -> None:
 
 def _is_system() -> bool:
     try:
-        return os.geteuid() == 0 or pwd.getpwuid(os.geteuid()).pw_name == SERVICE_USER
+        return os.geteuid() == 0 or pwd.getpwuid(os.geteuid()).pw_name == protocol.SERVICE_USER
     except KeyError:
         return False
 
@@ -90,7 +90,7 @@ def _short_enough(path: Path, source: str) -> Path:
     return path
 
 
-def _may_be_listening(path: Path) -> bool:
+def may_be_listening(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:

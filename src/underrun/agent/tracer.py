@@ -1,0 +1,273 @@
+"""Records a trace on the training thread, starting and stopping only where that is safe.
+
+A capture is a generator that the step hook advances, one `yield` for each step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Generator, Iterator
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from ..protocol import LONG_STEP_S, MAX_EVENTS
+from . import cuda, guards, kineto, stacks
+from .recorder import OURS, Recorder
+from .request import Capture
+
+Script = Generator[None, None, None]
+ATTEMPTS = 3
+MIN_GAP_S = 1.0
+"""CUPTI is torn down in the background, and races with a start that follows at once."""
+YIELD_TIMEOUT_S = 2.0
+MIN_OVERDUE_S = 0.5
+MAX_TRACE_BYTES = 256 * 1024 * 1024
+_STEP = object()
+
+
+class Interrupted(Exception):
+    """The profiler must stop in the middle of a step."""
+
+    def __init__(self, reason: str, final: bool = False) -> None:
+        super().__init__(reason)
+        self.final = final
+        """No more steps are ours to record, and CUPTI is to be left attached."""
+
+
+class Tracer:
+    def __init__(self, recorder: Recorder, identity: dict[str, Any]) -> None:
+        self.guards = guards.Guards(recorder)
+        self.session: kineto.Session | None = None
+        self.job_is_profiling = False
+        self._recorder = recorder
+        self._identity = identity
+        self._lock = threading.RLock()
+        self._capture: Capture | None = None
+        self.script: Script | None = None
+        self._thread: int | None = None
+        self._local = threading.local()
+        self._displaced = False
+        self._advancing = False
+        self._gpu_stopped_at = float("-inf")
+        self.overdue_at = float("inf")
+        """When the step being recorded will have run so long that it should be cut."""
+
+    def begin(self, capture: Capture) -> None:
+        """Called on the link's thread."""
+        if self.script is not None:
+            capture.finish("no trace, as the last one still waits for a step to end")
+        else:
+            self._capture, self.script = capture, self._run(capture)
+
+    def at_step(self) -> None:
+        if not (kineto.in_backward() or cuda.capturing_a_graph()):
+            self._advance(None)
+
+    def interrupt(self, reason: str, final: bool = False) -> None:
+        """Stops the profiler now, if it runs on this thread and that is safe."""
+        if self.session is not None and not kineto.in_backward():
+            self._advance(Interrupted(reason, final))
+
+    def yield_to_job(self) -> None:
+        """Called on any thread, just before the job's own profiler is prepared."""
+        with self._lock:
+            self.guards.job_profiles = True
+        self.interrupt("the job started a profiler of its own", final=True)
+        deadline = perf_counter() + YIELD_TIMEOUT_S
+        while self.session is not None and not self._displaced and perf_counter() < deadline:
+            self.overdue_at = 0.0
+            time.sleep(0.005)
+        with self._lock:
+            # The training thread may be waiting for this one, so the job's profiler goes ahead.
+            self._displaced = self.session is not None
+            self.job_is_profiling = True
+
+    def open_range(self, key: object, name: str) -> None:
+        if (session := self.session) and session.recording and kineto.enabled_here():
+            session.open_range(key, name)
+
+    def close_range(self, key: object) -> None:
+        if session := self.session:
+            session.close_range(key)
+
+    def _advance(self, interruption: Interrupted | None) -> None:
+        with self._lock:
+            script, capture, recorder = self.script, self._capture, self._recorder
+            elsewhere = self.session is not None and self._thread != threading.get_ident()
+            held_up = self._displaced and self.job_is_profiling
+            if script is None or capture is None or elsewhere or held_up or self._advancing:
+                return
+            if capture.finished and interruption is None:
+                interruption = Interrupted("nobody waits for it", final=self.guards.job_profiles)
+            started_at, charged_s = perf_counter(), recorder.charged_s
+            self._advancing, going_on = True, False
+            try:
+                script.throw(interruption) if interruption else next(script)
+                going_on = True
+            except (StopIteration, Interrupted):
+                pass
+            except Exception as error:
+                capture.notes.append(f"no trace, as the profiler failed: {error!r}")
+                if _raised_by_the_job(error):
+                    raise
+            finally:
+                capture.pause_s += recorder.charge(OURS, started_at, charged_s)
+                self._advancing = False
+                if not going_on:
+                    self.script = self._capture = None
+                    if capture.finished:
+                        capture.discard_trace()
+                    capture.finish()
+
+    def _run(self, capture: Capture) -> Script:
+        for _ in range(ATTEMPTS):
+            try:
+                yield from self._attempt(capture)
+                return
+            except Interrupted as interruption:
+                reason = str(interruption)
+                if capture.steps or interruption.final or capture.finished:
+                    break
+            yield  # Ranges that were open across the stop must close before the next start.
+        capture.notes.append(f"{'cut short' if capture.steps else 'no trace'}, as {reason}")
+
+    def _attempt(self, capture: Capture) -> Script:
+        request, recorder, known = capture.request, self._recorder, self.guards
+        while recorder.steps < 2:  # The first has no known length, and is rarely like the rest.
+            yield
+        known.review()
+        warm_up = known.usual_step_s() < LONG_STEP_S
+        one_will_do = request.events < MAX_EVENTS and (
+            not warm_up or known.guess_events_per_step() * 2 > request.events
+        )
+        if not (known.refusal() or known.events_per_step() or one_will_do):
+            yield from self._measure_a_step()
+            warm_up = True
+        while (
+            recorder.steps < request.start_step - warm_up
+            or perf_counter() < self._gpu_stopped_at + MIN_GAP_S
+        ):
+            yield
+        if refusal := known.refusal():
+            capture.notes.append(f"no trace, as {refusal}")
+            return
+        size = (known.events_per_step() or request.events) * (1.6 if request.stacks else 1)
+        steps = max(1, min(request.steps, int(request.events / size)))
+        if steps < request.steps and request.events >= MAX_EVENTS:
+            capture.notes.append(f"cut to fit the limit of {MAX_EVENTS:,} events")
+        yield from self._record(capture, steps, warm_up)
+
+    def _measure_a_step(self) -> Script:
+        """Nothing counts events as they are recorded, so one step is recorded only to count."""
+        with self._profiling(False, {}) as session:
+            session.start({})
+            yield from self._one_step()
+        factor = guards.GPU_EVENTS_PER_HOST_EVENT if cuda.devices() else 1
+        self.guards.note_size(session.count_events() * factor)
+        session.release()
+
+    def _record(self, capture: Capture, steps: int, warm_up: bool) -> Script:
+        request, recorder = capture.request, self._recorder
+        on_gpu = bool(cuda.devices())
+        if on_gpu and self.guards.uses_cuda_graphs:
+            capture.notes.append("host only, as tracing CUDA graphs on the GPU can crash a job")
+        memory = cuda.MemoryHistory() if request.memory and on_gpu else None
+        on_gpu = on_gpu and not self.guards.uses_cuda_graphs
+        session = None
+        try:
+            with self._profiling(on_gpu, request.profiler_options()) as session:
+                if warm_up:  # Kineto drops the first kernels after it is prepared.
+                    yield from self._one_step()
+                session.start(self._metadata(on_gpu))
+                capture.first_step, deadline = recorder.steps, perf_counter() + request.duration_s
+                while capture.steps < steps and perf_counter() < deadline:
+                    number, mark = recorder.steps, session.open_range(_STEP, "unfinished step")
+                    yield from self._one_step()
+                    session.close_ranges()
+                    session.names[mark] = f"ProfilerStep#{number}"
+                    capture.steps += 1
+        finally:
+            if memory:
+                capture.memory_snapshot = memory.finish()
+            if session and capture.steps and not capture.finished and not session.spoiled:
+                self._save(capture, session)
+            else:
+                capture.discard_trace()
+            if session:
+                session.release()
+
+    def _one_step(self) -> Script:
+        self.overdue_at = perf_counter() + max(4 * self.guards.usual_step_s(), MIN_OVERDUE_S)
+        yield
+        if self.guards.job_profiles:
+            raise Interrupted("the job started a profiler of its own", final=True)
+
+    @contextlib.contextmanager
+    def _profiling(self, on_gpu: bool, options: dict[str, bool]) -> Iterator[kineto.Session]:
+        self._thread, teardown = threading.get_ident(), True
+        if not hasattr(self._local, "watch"):
+            self._local.watch = _ThreadWatch(self)
+        session = self.session = kineto.Session(on_gpu, options)
+        try:
+            yield session
+        except Interrupted as interruption:
+            teardown = not interruption.final
+            raise
+        finally:
+            try:
+                session.stop(teardown and not self.guards.job_profiles, self._displaced)
+            finally:
+                self.session, self._displaced, self.overdue_at = None, False, float("inf")
+                if on_gpu:
+                    self._gpu_stopped_at = perf_counter()
+
+    def _metadata(self, on_gpu: bool) -> dict[str, object]:
+        distributed = {"rank": self._identity.get("rank") or 0}
+        distributed.update({k: v for k, v in self._identity.items() if v is not None})
+        metadata: dict[str, object] = {"distributedInfo": distributed}
+        if torch.cuda.is_initialized() and not on_gpu:
+            metadata["underrun_host_only"] = True
+        return metadata
+
+    def _save(self, capture: Capture, session: kineto.Session) -> None:
+        if session.on_gpu:
+            self.guards.note_gpu_trace(capture.first_step or 0)
+        if self.guards.events_per_step() is None:
+            self.guards.note_size(session.count_events() / capture.steps)
+            if (refusal := self.guards.refusal()) and not self.guards.job_profiles:
+                capture.discard_trace()
+                capture.notes.append(f"no trace, as {refusal}")
+                return
+        try:
+            capture.directory = tempfile.mkdtemp(prefix="underrun-")
+            session.save(capture.trace_path)  # It raises nothing when it fails.
+            if os.path.getsize(capture.trace_path) > MAX_TRACE_BYTES:
+                raise OSError(f"it is over the limit of {MAX_TRACE_BYTES >> 20} MiB")
+            capture.range_names = session.names
+        except OSError as error:
+            capture.discard_trace()
+            capture.notes.append(f"no trace, as it could not be saved in the job's TMPDIR: {error}")
+
+
+class _ThreadWatch:
+    """Dies with its thread, on that thread: the last chance to stop the profiler there."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+
+    def __del__(self) -> None:
+        self._tracer.interrupt("the training thread ended", final=True)
+
+
+def _raised_by_the_job(error: BaseException) -> bool:
+    """A signal handler of the job may run, and raise, in the middle of our code."""
+    traceback = error.__traceback__
+    while traceback and traceback.tb_next:
+        traceback = traceback.tb_next
+    return bool(traceback and not stacks.is_library(traceback.tb_frame.f_code.co_filename))

@@ -1,0 +1,126 @@
+"""What a capture stores beside its traces. Both are gzipped JSON, and only ever gain fields."""
+
+from typing import NamedTuple
+
+from underrun.records import Record
+from underrun.records.samples import GpuSample, HostSample, ProcessUsage
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    library: bool
+    """In the standard library or an installed package, rather than the user's own code."""
+
+
+class StackSample(NamedTuple):
+    at_s: float
+    weight_s: float
+    """The time that it stands for, as the rate varies."""
+    stack: int
+    phase: str | None
+    """One of `protocol.PHASES`, if the thread was inside of one."""
+
+
+class Thread(Record, frozen=True):
+    name: str
+    training: bool
+    stack: int
+
+
+class Loader(Record, frozen=True):
+    """A DataLoader. Its counters run from the process's first step."""
+
+    dataset: str
+    """The class's name."""
+    workers: int
+    pin_memory: bool
+    stack: int
+    """Where the job first waited for it."""
+    batches: int
+    restarts: int
+    wait_s: float
+    batch_size: int | None = None
+    persistent: bool | None = None
+    """This and `batch_size` are known once the loader has restarted."""
+
+
+class Recording(Record, frozen=True):
+    """One process's flight recorder, and its threads as the capture ended.
+
+    Times that end in `_s` are on the process's monotonic clock. A `stack` is an index into
+    `stacks`, whose items index `frames`, innermost first.
+    """
+
+    taken_at: float
+    """Seconds since the epoch, at `now_s`."""
+    now_s: float
+    frames: tuple[Frame, ...]
+    stacks: tuple[tuple[int, ...], ...]
+    threads: tuple[Thread, ...]
+    samples: tuple[StackSample, ...] = ()
+    """Of the training thread, oldest first."""
+    step_count: int = 0
+    steps: bytes = b""
+    """The latest steps, up to number `step_count`, as rows of `protocol.STEP_COLUMNS`."""
+    step_age_s: float | None = None
+    stalled_s: float | None = None
+    phase: str | None = None
+    loaders: tuple[Loader, ...] = ()
+    sites: dict[str, int] = {}
+    """The stack of the latest `checkpoint` and `compile`."""
+    rank: int | None = None
+    world_size: int | None = None
+
+
+class GpuMoment(Record, frozen=True, omit_defaults=True):
+    at: float
+    """Seconds since the epoch, like every `at`."""
+    utilization_ratio: float | None = None
+    memory_used_bytes: int | None = None
+    slowed_by: tuple[str, ...] | None = None
+
+
+class HostMoment(Record, frozen=True, omit_defaults=True):
+    at: float
+    cpu_utilization_ratio: float | None = None
+    memory_available_bytes: int | None = None
+
+
+class ProcessMoment(Record, frozen=True, omit_defaults=True):
+    at: float
+    usage: ProcessUsage | None = None
+    gpu_allocated_bytes: int | None = None
+    gpu_headroom_bytes: int | None = None
+    """What its tensors can still take: the GPUs' free memory and its allocator's spare."""
+
+
+class Growth(Record, frozen=True):
+    """Memory that climbs steadily."""
+
+    pid: int
+    memory: str
+    """`gpu` or `host`."""
+    bytes_per_second: float
+    used_bytes: int
+    seconds_left: float | None = None
+
+
+class Surroundings(Record, frozen=True):
+    """What the daemon saw of the job in the minutes before a capture."""
+
+    window_s: float | None = None
+    """How far back the trigger looked. `None` for a capture that was asked for."""
+    baseline_step_s: float | None = None
+    growth: Growth | None = None
+    gpus: tuple[GpuSample, ...] = ()
+    """The job's, as last read."""
+    host: HostSample | None = None
+    gpu_history: dict[str, tuple[GpuMoment, ...]] = {}
+    """By UUID."""
+    host_history: tuple[HostMoment, ...] = ()
+    process_history: dict[int, tuple[ProcessMoment, ...]] = {}
+    """By pid."""
+    silent: dict[int, str] = {}
+    """Processes whose agent did not answer, by pid, with the reason."""
