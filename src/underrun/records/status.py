@@ -1,0 +1,59 @@
+"""What `status` shows."""
+
+from typing import Literal
+
+from underrun.records import Record
+from underrun.records.captures import Trigger
+from underrun.records.jobs import Job
+from underrun.records.samples import GpuSample, HostSample, SourceState
+
+State = Literal["off", "waiting", "ok", "pending", "firing"]
+
+
+class TriggerState(Record, frozen=True):
+    trigger: Trigger
+    state: State
+    reason: str
+
+
+class ProcessStatus(Record, frozen=True):
+    pid: int
+    state: Literal["starting", "training", "evaluating", "silent"]
+    rank: int | None
+    world_size: int | None
+    gpus: tuple[str, ...]
+    """UUIDs."""
+    steps: int
+    step_age_s: float | None
+    step_quantiles_s: dict[str, float]
+    samples_per_second: float | None
+    torch: str | None
+    problems: tuple[str, ...]
+
+
+class JobStatus(Record, frozen=True):
+    job: Job
+    processes: tuple[ProcessStatus, ...]
+    triggers: tuple[TriggerState, ...]
+    capturing: str | None
+    """The id of the capture under way."""
+
+
+class Status(Record, frozen=True):
+    version: str
+    node: str
+    socket: str
+    listen: str
+    data_dir: str
+    administrator: bool
+    """Whether the asker is one. Others see only their own jobs and processes."""
+    paused: bool
+    driver_version: str | None
+    sources: dict[str, SourceState]
+    gpus: tuple[GpuSample, ...]
+    host: HostSample | None
+    jobs: tuple[JobStatus, ...]
+    notices: tuple[str, ...]
+    """What needs somebody's attention, each with its remedy."""
+    store_error: str | None
+    disk_free_bytes: int | None

@@ -1,0 +1,32 @@
+"""Whether memory climbs steadily."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+SCALES = (1, 3)
+"""Windows looked back over. A leak in each validation pass shows only over several."""
+CHECKPOINTS = (0.0, 0.25, 0.5, 0.75, 0.95)
+STEADY = 0.5
+"""Every quarter of the window must add this share of the mean quarter, or it is levelling off."""
+MIN_GROWTH_BYTES = 32 * 2**20
+MIN_GROWTH_RATIO = 0.02
+
+
+def growth_rate(readings: Sequence[tuple[float, int]], for_s: float) -> float | None:
+    """Bytes per second, from (time, bytes) in order of time. `None` if it is not growing."""
+    for scale in SCALES:
+        span_s = for_s * scale
+        if len(readings) < len(CHECKPOINTS) or readings[-1][0] - readings[0][0] < span_s:
+            return None
+        start = readings[-1][0] - span_s
+        # Only what is never given back counts, so that peaks and sawtooths are no growth.
+        floors = [
+            min(used for at, used in readings if at >= start + span_s * share)
+            for share in CHECKPOINTS
+        ]
+        grown = floors[-1] - floors[0]
+        least = STEADY * grown / (len(floors) - 1)
+        steady = all(later - earlier >= least for earlier, later in pairwise(floors))
+        if steady and grown >= max(MIN_GROWTH_BYTES, MIN_GROWTH_RATIO * floors[0]):
+            return grown / (span_s * CHECKPOINTS[-1])
+    return None
