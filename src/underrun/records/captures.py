@@ -14,6 +14,12 @@ Trigger = Literal[
 ]
 
 
+ANALYSIS_FILE = "analysis.json.gz"
+"""In a capture's directory: an `analysis.Analysis`."""
+SURROUNDINGS_FILE = "surroundings.json.gz"
+"""In a capture's directory: a `recording.Surroundings`."""
+
+
 class Verdict(Record, frozen=True, omit_defaults=True):
     cause: Cause
     summary: str

@@ -1,0 +1,47 @@
+"""The demo's training job. It knows nothing of underrun, and its input turns slow on SIGUSR1."""
+
+import signal
+import time
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+ROWS = 16
+slow_storage = False
+
+
+class Rows(Dataset):  # type: ignore[misc]
+    def __init__(self, width: int) -> None:
+        self.row = torch.randn(width)
+
+    def __len__(self) -> int:
+        return 1_000_000
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        if slow_storage:
+            time.sleep(0.01)
+        return self.row
+
+
+def slow_down(*_: object) -> None:
+    global slow_storage
+    slow_storage = True
+
+
+def main() -> None:
+    signal.signal(signal.SIGUSR1, slow_down)
+    torch.set_num_threads(1)
+    device, width, repeats = ("cuda", 4096, 256) if torch.cuda.is_available() else ("cpu", 512, 16)
+    print(device, flush=True)
+    layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.ReLU())]
+    model = nn.Sequential(*layers).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    for batch in DataLoader(Rows(width), batch_size=ROWS):
+        optimizer.zero_grad()
+        model(batch.to(device).repeat(repeats, 1)).square().mean().backward()
+        optimizer.step()
+
+
+if __name__ == "__main__":
+    main()

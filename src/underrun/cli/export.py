@@ -1,0 +1,55 @@
+"""`underrun export`."""
+
+from pathlib import Path
+
+import click
+
+from underrun import client
+from underrun.cli.common import json_option, print_json, socket_option
+from underrun.errors import UnderrunError
+from underrun.records.captures import Capture
+from underrun.records.messages import GetCapture, GetFile
+from underrun.text import printable
+
+_FOR_OTHER_TOOLS = ("trace", "memory")
+
+
+@click.command("export")
+@click.argument("capture_id", metavar="ID")
+@click.argument("directory", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@socket_option
+@json_option
+def command(capture_id: str, directory: Path, socket: Path | None, as_json: bool) -> None:
+    """Write a capture's traces to DIR, for Perfetto, HTA or TensorBoard."""
+    capture = client.ask(socket, GetCapture(capture_id), Capture)
+    files = [process.files for process in capture.processes]
+    names = [some[kind] for some in files for kind in _FOR_OTHER_TOOLS if kind in some]
+    if not names:
+        why = "; ".join(dict.fromkeys(filter(None, (p.note for p in capture.processes))))
+        raise UnderrunError(
+            f"Capture {capture.id} holds no trace ({printable(why or capture.reason)}). "
+            f"`underrun show {capture.id}` shows what it has."
+        )
+    # The id keeps two captures of one process from overwriting each other.
+    paths = [directory / f"{capture.id}-{Path(name).name}" for name in names]
+    for name, path in zip(names, paths, strict=True):
+        _download(socket, GetFile(capture.id, name), path)
+    if as_json:
+        print_json([str(path) for path in paths])
+    else:
+        click.echo("\n".join(printable(str(path)) for path in paths))
+
+
+def _download(socket: Path | None, file: GetFile, path: Path) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as output:
+                output.writelines(client.stream(socket, file))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        message = f"{path} cannot be written: {error.strerror}. Choose another directory."
+        raise UnderrunError(printable(message)) from error

@@ -1,0 +1,33 @@
+"""`underrun serve`."""
+
+import asyncio
+import logging
+import os
+from pathlib import Path
+
+import click
+
+from underrun import settings
+
+
+@click.command("serve")
+@click.option("--config", type=click.Path(path_type=Path, readable=False), help="A YAML file.")
+@click.option("--check", is_flag=True, help="Only validate the settings.")
+def command(config: Path | None, check: bool) -> None:
+    """Run the daemon. It needs no settings, no root and no GPU.
+
+    SIGHUP reloads the settings. SIGTERM stops it.
+    """
+    loaded = settings.load(config)
+    if check:
+        click.echo("The settings are valid.")
+        return
+    from underrun.daemon.lifecycle import serve
+
+    start_logging()
+    asyncio.run(serve(loaded, config))
+
+
+def start_logging() -> None:
+    stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
+    logging.basicConfig(level=logging.INFO, format=f"{stamp}%(levelname)s %(message)s")

@@ -1,0 +1,29 @@
+"""`underrun show`."""
+
+from pathlib import Path
+
+import click
+
+from underrun import client
+from underrun.cli import common
+from underrun.records.captures import Capture
+from underrun.records.messages import GetCapture
+from underrun.report.captures import print_capture
+
+
+@click.command("show")
+@click.argument("capture_id", metavar="ID")
+@common.html_option
+@common.socket_option
+@common.json_option
+def command(capture_id: str, html: Path | None, socket: Path | None, as_json: bool) -> None:
+    """Show a capture's verdict and evidence. The end of its ID is enough."""
+    capture = client.ask(socket, GetCapture(capture_id), Capture)
+    wanted = capture.state == "done" and (html or not as_json)
+    analysis = common.fetch_analysis(socket, capture.id) if wanted else None
+    if as_json:
+        common.print_json(capture)
+    else:
+        print_capture(capture, common.console(), analysis)
+    if html:
+        common.write_report(html, analysis, f"Capture {capture.id}", capture)

@@ -1,0 +1,1 @@
+"""Wires the parts together. One asyncio loop owns all of the state."""

@@ -1,0 +1,33 @@
+"""Runs what may hang or balloon in a child process, under a time limit."""
+
+import asyncio
+import contextlib
+import os
+
+from underrun.errors import UnderrunError
+from underrun.text import duration, printable
+
+
+async def run_child(*command: str, stdin: bytes = b"", timeout_s: float) -> bytes:
+    """Its output. Raises `UnderrunError` with the last thing that it said, if it fails."""
+    # OpenBLAS would start a thread, with its buffers, for each core of the node.
+    environment = {**os.environ, "UNDERRUN_DISABLE": "1", "OPENBLAS_NUM_THREADS": "1"}
+    pipe = asyncio.subprocess.PIPE
+    try:
+        child = await asyncio.create_subprocess_exec(
+            *command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, cwd="/"
+        )
+    except OSError as error:
+        raise UnderrunError(f"it could not be started: {error}") from error
+    try:
+        output, errors = await asyncio.wait_for(child.communicate(stdin), timeout_s)
+    except asyncio.TimeoutError:
+        raise UnderrunError(f"it took over {duration(timeout_s)}") from None
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            child.kill()
+        await child.wait()
+    if child.returncode:
+        said = errors.decode(errors="replace").strip().splitlines()
+        raise UnderrunError(printable(said[-1][:500]) if said else f"status {child.returncode}")
+    return output

@@ -1,0 +1,160 @@
+"""Judges each job every cycle, and captures it unasked when policy allows."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import replace
+
+from underrun.daemon.captures import Captures
+from underrun.daemon.registry import LocalJob, Process
+from underrun.daemon.storage import Storage
+from underrun.errors import UnderrunError
+from underrun.records.captures import Capture, Trigger
+from underrun.records.messages import CaptureOptions
+from underrun.settings import Settings
+from underrun.triggers.policy import Entry, Episode, Family, Ledger, family
+from underrun.triggers.watch import Judgement
+
+log = logging.getLogger(__name__)
+
+LEDGER_FILE = "ledger.json"
+_URGENCY = ("off", "waiting", "ok", "pending", "firing")
+
+
+class Episodes:
+    def __init__(self, settings: Callable[[], Settings], captures: Captures, storage: Storage):
+        self.firings: Counter[Trigger] = Counter()
+        self._settings, self._captures, self._storage = settings, captures, storage
+        # Wall time, to compare with an earlier daemon's, but immune to jumps from here on.
+        self._epoch = time.time() - time.monotonic()
+        self._ledger = Ledger([], self._now())
+        self._unsettled: dict[str, tuple[Entry, LocalJob]] = {}
+        self._saving: set[asyncio.Task[None]] = set()
+        captures.listeners.append(self._settle)
+
+    async def load(self) -> None:
+        try:
+            stored = await self._storage.do(lambda store: store.load_state(LEDGER_FILE))
+            entries = msgspec.json.decode(stored or b"[]", type=list[Entry])
+        except (UnderrunError, msgspec.DecodeError) as error:
+            log.warning("Cooldowns start afresh, as their record cannot be read: %s", error)
+        else:
+            self._ledger = Ledger(entries, self._now())
+
+    def review(self, local: LocalJob) -> None:
+        rules, now = self._settings().triggers, self._now()
+        ranks = [p for p in local.processes if (p.report.world_size or 1) > 1]
+        # Ranks wait for each other, so none of them hangs while one validates or saves.
+        group_stalled_s = min(map(_stalled_s, ranks), default=0.0)
+        by_process = [
+            p.watch.judge(rules, group_stalled_s if p in ranks else _stalled_s(p), p.silent_s)
+            for p in local.processes
+        ]
+        worst = [max(same, key=_urgency) for same in zip(*by_process, strict=True)]
+        holds: dict[Family, str] = {}
+        for judgement in worst:
+            trigger = judgement.state.trigger
+            episode = local.episodes.get(family(trigger))
+            if judgement.state.state == "firing" and family(trigger) not in holds:
+                holds[family(trigger)] = self._act(
+                    local, episode or self._open(local, judgement), judgement
+                )
+            if episode and judgement.state.state in ("pending", "firing"):
+                episode.seen_at = now
+        for name, episode in list(local.episodes.items()):
+            if now - episode.seen_at > episode.calm_s and not local.capturing:
+                log.info("Job %s is well again (%s)", local.job.id, episode.trigger)
+                del local.episodes[name]
+                local.cause = None
+        local.triggers = tuple(
+            replace(state, reason=f"{state.reason}; {holds[family(state.trigger)]}")
+            if state.state == "firing"
+            else state
+            for state in (judgement.state for judgement in worst)
+        )
+
+    def holds_back(self, local: LocalJob, trigger: Trigger) -> str | None:
+        """Why the job may not be captured unasked now."""
+        if local.capturing:
+            return f"capture {local.capturing} is under way"
+        return self._ledger.holds_back(local.job, trigger, self._now(), self._settings().triggers)
+
+    def capture(
+        self,
+        local: LocalJob,
+        trigger: Trigger,
+        reason: str,
+        options: CaptureOptions,
+        judgement: Judgement | None = None,
+    ) -> str:
+        """Starts a capture that spends cooldown and budget. Ask `holds_back` first."""
+        capture_id = self._captures.start(
+            local, local.processes, trigger, reason, options, judgement
+        )
+        entry = self._ledger.reserve(local.job, trigger, self._now(), self._settings().triggers)
+        self._unsettled[capture_id] = entry, local
+        return capture_id
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._saving)
+
+    def _open(self, local: LocalJob, judgement: Judgement) -> Episode:
+        state = judgement.state
+        self.firings[state.trigger] += 1
+        held = self.holds_back(local, state.trigger)
+        outcome = f" It is not captured now: {held}." if held else ""
+        log.info("Job %s fires %s: %s.%s", local.job.id, state.trigger, state.reason, outcome)
+        rules = self._settings().triggers
+        calm_s = 0.0 if state.trigger == "hang" else getattr(rules, state.trigger).for_s
+        episode = local.episodes[family(state.trigger)] = Episode(
+            state.trigger, self._now(), calm_s
+        )
+        return episode
+
+    def _act(self, local: LocalJob, episode: Episode, judgement: Judgement) -> str:
+        """Captures the episode if it may, and says what became of it."""
+        state = judgement.state
+        episode.seen_at = self._now()
+        if held := episode.holds_back(self._now()) or self.holds_back(local, state.trigger):
+            return held
+        capture_id = self.capture(local, state.trigger, state.reason, CaptureOptions(), judgement)
+        episode.capture_id = capture_id
+        return f"capturing it as {capture_id}"
+
+    def _settle(self, capture: Capture) -> None:
+        if capture.id not in self._unsettled:
+            return
+        entry, local = self._unsettled.pop(capture.id)
+        cause = capture.verdict.cause if capture.verdict else None
+        self._ledger.settle(entry, cause)
+        episode = local.episodes.get(family(capture.trigger))
+        if cause is None:
+            if episode and episode.capture_id == capture.id:
+                episode.failed(self._now())
+            return
+        if cause == "healthy" and capture.trigger in ("slowdown", "utilization_drop"):
+            for process in local.processes:
+                process.watch.accept_as_normal()
+        task = asyncio.create_task(self._save(msgspec.json.encode(self._ledger.entries)))
+        self._saving.add(task)
+        task.add_done_callback(self._saving.discard)
+
+    async def _save(self, ledger: bytes) -> None:
+        with contextlib.suppress(UnderrunError):  # It is logged, and holds until a restart.
+            await self._storage.change(lambda store: store.save_state(LEDGER_FILE, ledger))
+
+    def _now(self) -> float:
+        return self._epoch + time.monotonic()
+
+
+def _stalled_s(process: Process) -> float:
+    return process.current_progress().stalled_s or 0.0
+
+
+def _urgency(judgement: Judgement) -> int:
+    return _URGENCY.index(judgement.state.state)

@@ -1,0 +1,132 @@
+"""The node's readings, their recent history, and what they say of each process."""
+
+import time
+from collections import deque
+
+from msgspec.structs import replace
+
+from underrun.daemon.registry import Process, Registry
+from underrun.records.messages import Report
+from underrun.records.recording import GpuMoment, HostMoment, ProcessMoment, Surroundings
+from underrun.records.samples import GpuSample, HostSample, SourceState
+from underrun.sampling.host import HostSampler
+from underrun.sampling.supervisor import GpuSampler
+from underrun.settings import Settings
+from underrun.settings.schema import Triggers
+
+MOMENTS = 300
+
+
+class Node:
+    def __init__(self, settings: Settings, registry: Registry) -> None:
+        sampling = settings.sampling
+        self.nvml = GpuSampler(sampling.interval_s, sampling.timeout_s, self._on_gpu_sample)
+        self.host: HostSample | None = None
+        self.host_state = SourceState()
+        self.gpu_history: dict[str, deque[GpuMoment]] = {}
+        self._registry = registry
+        self._host_sampler = HostSampler()
+        self._host_history: deque[HostMoment] = deque(maxlen=MOMENTS)
+        self._devices: dict[str, GpuSample] = {}
+        """By its own UUID, and by that of each MIG instance in it."""
+        self._listed: dict[int, set[str]] = {}
+        """The devices on which NVML lists each pid."""
+
+    @property
+    def sources(self) -> dict[str, SourceState]:
+        return {"nvml": self.nvml.state, "host": self.host_state}
+
+    def gpu(self, uuid: str) -> GpuSample | None:
+        return self._devices.get(uuid) if self.nvml.gpus else None
+
+    def find_gpu(self, name: str) -> set[str]:
+        """The UUIDs that an index or a UUID stands for, MIG instances included."""
+        return {
+            uuid
+            for uuid, gpu in self._devices.items()
+            if name == str(gpu.index) or _bare(name) in (_bare(uuid), _bare(gpu.uuid))
+        }
+
+    def sample_host(self) -> None:
+        host = self.host = self._host_sampler.sample()
+        now = time.time()
+        if host == HostSample():
+            error = "The host's readings failed. Check that /proc is mounted and readable."
+            state = self.host_state
+            self.host_state = SourceState(error, state.last_success_at, state.failures + 1)
+        else:
+            self.host_state = SourceState(None, now, self.host_state.failures)
+        moment = HostMoment(now, host.cpu_utilization_ratio, host.memory_available_bytes)
+        self._host_history.append(moment)
+
+    def sample_process(self, process: Process, now: float, rules: Triggers) -> None:
+        process.sampled_at = now
+        process.usage = process.sampler.sample(self._registry.processes)
+        allocated, headroom = process.progress.gpu_allocated_bytes, None
+        free = [gpu.memory_free_bytes for uuid in process.gpus if (gpu := self.gpu(uuid))]
+        if allocated is not None and free and None not in free:
+            spare = (process.progress.gpu_reserved_bytes or allocated) - allocated
+            headroom = spare + sum(filter(None, free))
+        process.moments.append(ProcessMoment(time.time(), process.usage, allocated, headroom))
+        process.watch.observe_memory(now, process.pid, process.moments[-1], rules)
+
+    def match_gpus(self, process: Process, report: Report) -> None:
+        """NVML's list outranks the claim, which weeds out stray contexts and crosses namespaces."""
+        if self.nvml.gpus:
+            named = {_bare(uuid) for uuid in report.gpus}
+            claimed = {uuid for uuid in self._devices if _bare(uuid) in named}
+            listed = self._listed.get(process.pid, set())
+            process.gpus = tuple(sorted(listed & claimed or listed or claimed))
+
+    def utilization_since_last_report(self, process: Process) -> float | str | None:
+        """The mean of its GPUs, or why that is unknown, or `None` if there is no new reading."""
+        then, process.busy_then = process.busy_then, None
+        gpus = [gpu for uuid in process.gpus if (gpu := self.gpu(uuid))]
+        if not gpus:
+            return self.nvml.state.error or "the process uses no GPU"
+        for gpu in gpus:
+            if gpu.utilization_ratio is None:
+                absent = "is in MIG mode, which has" if gpu.mig_instances else "reports"
+                return gpu.error or f"GPU {gpu.index} {absent} no utilization"
+        busy_s = sum(gpu.busy_seconds or 0.0 for gpu in gpus)
+        observed_s = sum(gpu.observed_seconds or 0.0 for gpu in gpus)
+        process.busy_then = busy_s, observed_s
+        if then is None or observed_s <= then[1]:
+            return None
+        return min(max((busy_s - then[0]) / (observed_s - then[1]), 0.0), 1.0)
+
+    def surroundings(self, processes: list[Process]) -> Surroundings:
+        gpus = {gpu.uuid: gpu for p in processes for uuid in p.gpus if (gpu := self.gpu(uuid))}
+        pids = {process.pid for process in processes}
+        return Surroundings(
+            gpus=tuple(only_processes(gpu, pids) for gpu in gpus.values()),
+            host=self.host,
+            gpu_history={uuid: tuple(self.gpu_history.get(uuid, ())) for uuid in gpus},
+            host_history=tuple(self._host_history),
+            process_history={process.pid: tuple(process.moments) for process in processes},
+        )
+
+    def _on_gpu_sample(self) -> None:
+        now, history = time.time(), self.gpu_history
+        self._devices, self._listed, self.gpu_history = {}, {}, {}
+        for gpu in self.nvml.gpus:
+            moments = self.gpu_history[gpu.uuid] = history.get(gpu.uuid) or deque(maxlen=MOMENTS)
+            moments.append(
+                GpuMoment(now, gpu.utilization_ratio, gpu.memory_used_bytes, gpu.slowed_by)
+            )
+            for uuid in (gpu.uuid, *(instance.uuid for instance in gpu.mig_instances)):
+                self._devices[uuid] = gpu
+            for listed in gpu.processes or ():
+                self._listed.setdefault(listed.pid, set()).add(listed.mig_uuid or gpu.uuid)
+
+
+def only_processes(gpu: GpuSample, pids: set[int]) -> GpuSample:
+    """Without other people's processes."""
+    if gpu.processes is None:
+        return gpu
+    return replace(gpu, processes=tuple(p for p in gpu.processes if p.pid in pids))
+
+
+def _bare(uuid: str) -> str:
+    """torch leaves the prefix out."""
+    return uuid.lower().removeprefix("gpu-").removeprefix("mig-")

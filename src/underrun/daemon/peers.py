@@ -1,0 +1,155 @@
+"""The Unix socket: who is at the other end, how much they may take, and their commands."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+
+from underrun import protocol
+from underrun.daemon import agents
+from underrun.daemon.control import Control
+from underrun.daemon.state import State
+from underrun.daemon.wire import Rate, Wire, decode
+from underrun.errors import UnderrunError
+from underrun.jobs import identify
+from underrun.protocol import ProtocolError
+from underrun.records import messages
+from underrun.records.jobs import Peer
+from underrun.settings import paths
+from underrun.text import printable
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS_PER_OWNER = 1024
+CONNECTIONS_PER_S = 50
+"""For each uid, beyond a burst as large as the limit on connections."""
+CAPTURES_PER_MINUTE = 30
+"""That an owner who is no administrator may ask for."""
+_ENVELOPE = msgspec.json.Decoder(messages.Envelope)
+_OPENING = msgspec.json.Decoder(messages.Hello | messages.Command)
+
+
+class Peers:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._connections: Counter[str] = Counter()
+        self._rates: dict[object, Rate] = {}
+        self._tasks: set[asyncio.Task[object]] = set()
+
+    async def listen(self, path: Path) -> None:
+        self._path = path
+        try:
+            listener = _bind(path)
+        except OSError as error:
+            raise UnderrunError(
+                f"Cannot listen on {path}: {error.strerror}. Set `socket` to a path of your own."
+            ) from error
+        self._server = await asyncio.start_unix_server(self._serve, sock=listener, backlog=1024)
+
+    async def close(self) -> None:
+        self._server.close()
+        self._path.unlink(missing_ok=True)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        wire, task = Wire(reader, writer), asyncio.current_task()
+        assert task is not None
+        self._tasks.add(task)
+        try:
+            pid, uid = protocol.peer_credentials(writer.get_extra_info("socket"))
+            if not self._within_rate(uid, CONNECTIONS_PER_S, MAX_CONNECTIONS_PER_OWNER):
+                raise ProtocolError(f"over {CONNECTIONS_PER_S} connections a second")
+            await self._admit(identify(pid, uid), wire)
+        except ProtocolError as error:
+            self._state.refusals += 1
+            if self._within_rate("log", 0.1, 10):
+                log.warning("Refused process %d of uid %d: %s", pid, uid, printable(str(error)))
+            wire.send({"type": "refused", "reason": f"The daemon refuses this: {error}."})
+        except UnderrunError as error:
+            wire.send({"type": "refused", "reason": str(error)})
+        except (ConnectionError, asyncio.CancelledError):
+            pass
+        finally:
+            self._tasks.discard(task)
+            wire.close()
+
+    async def _admit(self, peer: Peer, wire: Wire) -> None:
+        if self._connections[peer.owner] >= MAX_CONNECTIONS_PER_OWNER:
+            raise ProtocolError(f"over {MAX_CONNECTIONS_PER_OWNER} connections of one owner")
+        self._connections[peer.owner] += 1
+        try:
+            body = await wire.message()
+            if (version := decode(body, _ENVELOPE).protocol) > protocol.VERSION:
+                raise ProtocolError(f"protocol {version} is newer than its own. Upgrade the daemon")
+            opening = decode(body, _OPENING)
+            if isinstance(opening, messages.Hello):
+                await agents.converse(self._state, peer, opening, wire)
+            else:
+                await self._obey(peer, opening, wire)
+                wire.send({"type": "done"})
+        finally:
+            self._connections -= Counter([peer.owner])
+
+    async def _obey(self, peer: Peer, command: messages.Command, wire: Wire) -> None:
+        control = Control(self._state, peer)
+        answer: object = None
+        match command:
+            case messages.GetStatus():
+                answer = control.status()
+            case messages.ListCaptures(limit):
+                answer = await control.captures(limit)
+            case messages.GetCapture(capture_id):
+                answer = await control.capture(capture_id)
+            case messages.SetPaused(paused):
+                await control.set_paused(paused)
+            case messages.TakeCapture(target, options):
+                rate = CAPTURES_PER_MINUTE / 60, CAPTURES_PER_MINUTE
+                if not (peer.administrator or self._within_rate(peer.owner, *rate)):
+                    raise ProtocolError(f"over {CAPTURES_PER_MINUTE} captures a minute")
+                started = control.start_captures(target, options)
+                answer = await asyncio.gather(*map(self._state.captures.wait, started))
+            case messages.GetFile(capture_id, name):
+                return await _send_file(await control.file(capture_id, name), wire)
+        return await wire.send_chunks(msgspec.json.encode(answer))
+
+    def _within_rate(self, who: object, per_second: float, burst: float) -> bool:
+        if who not in self._rates:
+            self._rates = {other: rate for other, rate in self._rates.items() if not rate.rested}
+            self._rates[who] = Rate(per_second, burst)
+        return self._rates[who].allows()
+
+
+async def _send_file(path: Path, wire: Wire) -> None:
+    try:
+        file = await asyncio.to_thread(path.open, "rb")
+    except OSError as error:
+        raise UnderrunError(f"{path.name} cannot be read: {error.strerror}.") from error
+    with file:
+        while data := await asyncio.to_thread(file.read, protocol.MAX_FRAME_BYTES):
+            await wire.send_chunks(data)
+
+
+def _bind(path: Path) -> socket.socket:
+    private = path.parent == paths.user_socket().parent
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True, mode=0o700)
+        path.parent.chmod(0o700 if private else 0o755)
+    if private:
+        paths.check_user_directory(path.parent)
+    if paths.may_be_listening(path):
+        raise UnderrunError(f"A daemon listens on {path} already. Stop it, or set `socket`.")
+    if path.is_socket():
+        path.unlink()
+    with contextlib.ExitStack() as on_failure:
+        listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(os.fspath(path))
+        path.chmod(0o666)  # Anybody may connect. The kernel tells us who they are.
+        on_failure.pop_all()
+    return listener

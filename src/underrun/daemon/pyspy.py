@@ -1,0 +1,65 @@
+"""Stacks of a process whose agent cannot run, by py-spy, where that is installed and permitted."""
+
+import gzip
+import shutil
+import time
+
+import msgspec
+
+from underrun.daemon.children import run_child
+from underrun.errors import UnderrunError
+from underrun.records import Record
+from underrun.records.recording import Frame, Recording, Thread
+
+TIMEOUT_S = 15.0
+_LIBRARY_PATHS = ("/site-packages/", "/dist-packages/", "/lib/python3", "<frozen")
+
+
+class _Frame(Record, frozen=True):
+    name: str
+    filename: str
+    line: int
+
+
+class _Thread(Record, frozen=True):
+    frames: list[_Frame]
+    os_thread_id: int | None = None
+    thread_name: str | None = None
+    owns_gil: bool = False
+
+
+async def record(pid: int, rank: int | None, steps: int) -> bytes:
+    """A gzipped `Recording` that holds only threads. Raises `UnderrunError` with the remedy."""
+    if (program := shutil.which("py-spy")) is None:
+        raise UnderrunError("for its stacks, install py-spy on the daemon's PATH")
+    try:
+        # Without --nonblocking py-spy stops the process, and leaves it so if it is killed.
+        arguments = ("dump", "--json", "--nonblocking", "--pid", str(pid))
+        dump = await run_child(program, *arguments, timeout_s=TIMEOUT_S)
+        threads = msgspec.json.decode(dump, type=list[_Thread])
+    except (UnderrunError, msgspec.DecodeError) as error:
+        raise UnderrunError(f"py-spy failed ({error}); it needs CAP_SYS_PTRACE") from error
+    threads = [thread for thread in threads if thread.thread_name != "underrun"]
+    frames: dict[Frame, int] = {}
+    stacks = tuple(
+        tuple(frames.setdefault(_frame(f), len(frames)) for f in thread.frames if not _ours(f))
+        for thread in threads
+    )
+    suspect = max(threads, key=lambda t: (t.owns_gil, t.thread_name == "MainThread"), default=None)
+    named = tuple(
+        Thread(thread.thread_name or "native", thread is suspect, index)
+        for index, thread in enumerate(threads)
+    )
+    recording = Recording(
+        time.time(), 0.0, tuple(frames), stacks, named, step_count=steps, rank=rank
+    )
+    return gzip.compress(msgspec.json.encode(recording))
+
+
+def _frame(frame: _Frame) -> Frame:
+    library = any(path in frame.filename for path in _LIBRARY_PATHS)
+    return Frame(frame.filename, frame.line, frame.name, library)
+
+
+def _ours(frame: _Frame) -> bool:
+    return "underrun/agent/" in frame.filename

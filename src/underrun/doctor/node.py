@@ -1,0 +1,103 @@
+"""Checks of the daemon, the driver, the disk and torch."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+from underrun import bootstrap
+from underrun.doctor import Check
+from underrun.records.samples import GpuSample
+from underrun.records.status import Status
+from underrun.sampling.supervisor import GpuSampler
+from underrun.settings.paths import default_data_dir
+from underrun.text import counted, size
+
+OLDEST_TORCH = (2, 4)
+LOW_DISK_BYTES = 2**30
+DRIVER_TIMEOUT_S = 15.0
+
+
+def check_node(socket: Path, status: Status | None) -> Iterator[Check]:
+    if status:
+        yield Check("socket", "ok", f"underrun {status.version} answers at {socket}.")
+        yield _permissions(socket, status)
+        yield _driver(status.gpus, status.sources["nvml"].error, status.driver_version)
+        yield _disk(status.data_dir, status.disk_free_bytes, status.store_error)
+        yield from (Check("notice", "warning", notice) for notice in status.notices)
+    else:
+        yield asyncio.run(_ask_the_driver())
+        directory = default_data_dir()
+        nearest = next(path for path in (directory, *directory.parents) if os.path.exists(path))
+        error = None if os.access(nearest, os.W_OK) else f"You cannot write to {nearest}."
+        yield _disk(str(directory), shutil.disk_usage(nearest).free, error)
+    yield from _torch(status)
+
+
+def _permissions(socket: Path, status: Status) -> Check:
+    directory = bootstrap.published(socket)
+    if not os.access(directory / "sitecustomize.py", os.R_OK):
+        finding = f"The agent in {directory} is missing, or you cannot read it."
+        return Check("permissions", "failed", finding, "Restart the daemon, which publishes it.")
+    for path in (directory, directory.parent):
+        mode = path.stat().st_mode
+        if mode & (stat.S_IWGRP | stat.S_IWOTH) and not mode & stat.S_ISVTX:
+            finding = f"Others can write to {path}, and so run code in every enrolled job."
+            return Check("permissions", "failed", finding, f"Run `chmod go-w {path}`.")
+    reach = "are an administrator" if status.administrator else "see and capture your own jobs"
+    return Check("permissions", "ok", f"You {reach}.")
+
+
+def _driver(gpus: tuple[GpuSample, ...], error: str | None, version: str | None) -> Check:
+    if error:
+        return Check("driver", "warning", error, "Until then, triggers go by step time alone.")
+    if broken := [f"GPU {gpu.index}: {gpu.error}" for gpu in gpus if gpu.error]:
+        return Check("driver", "failed", " ".join(broken))
+    return Check("driver", "ok", f"Driver {version}, {counted(len(gpus), 'GPU')}.")
+
+
+async def _ask_the_driver() -> Check:
+    sampler = GpuSampler(1.0, DRIVER_TIMEOUT_S, lambda: None)
+    task = asyncio.create_task(sampler.run())
+    while not (sampler.state.failures or sampler.state.last_success_at):
+        await asyncio.sleep(0.05)
+    check = _driver(sampler.gpus, sampler.state.error, sampler.driver_version)
+    task.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await task
+    return check
+
+
+def _disk(directory: str, free_bytes: int | None, error: str | None) -> Check:
+    remedy = "Free some space, lower `retention.max_size`, or set `data_dir`."
+    if error:
+        return Check("disk", "failed", error)
+    if free_bytes is None:
+        return Check("disk", "warning", f"The space left in {directory} is not known.")
+    finding = f"{size(free_bytes)} free in {directory}."
+    if free_bytes < LOW_DISK_BYTES:
+        return Check("disk", "warning", finding, remedy)
+    return Check("disk", "ok", finding)
+
+
+def _torch(status: Status | None) -> Iterator[Check]:
+    processes = [process for job in (status.jobs if status else ()) for process in job.processes]
+    versions = {process.torch: "in a registered job" for process in processes if process.torch}
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        versions.setdefault(metadata.version("torch"), "beside underrun")
+    if not versions:
+        yield Check("torch", "ok", "Not installed beside underrun. Only jobs need it.")
+    for version, where in versions.items():
+        if tuple(map(int, re.findall(r"\d{1,9}", version)[:2])) < OLDEST_TORCH:
+            remedy = "Upgrade it to 2.4 or newer. Until then, captures may hold only stacks."
+            yield Check("torch", "warning", f"torch {version} {where} is too old.", remedy)
+        else:
+            yield Check("torch", "ok", f"torch {version} {where}.")
+    for process in processes:
+        for problem in process.problems:
+            yield Check("agent", "warning", f"Process {process.pid}: {problem}.")

@@ -1,0 +1,64 @@
+"""Stored captures, for the terminal."""
+
+import time
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from underrun.records.analysis import Analysis
+from underrun.records.captures import Capture, CapturedProcess
+from underrun.report.terminal import print_analysis, print_verdict
+from underrun.text import counted, duration, printable
+
+MOST_PROCESSES = 8
+
+
+def print_captures(captures: Sequence[Capture], console: Console) -> None:
+    if not captures:
+        console.print("No captures yet. `underrun status` says what each trigger is waiting for.")
+        return
+    table = Table(box=None, pad_edge=False)
+    for header in ("Id", "Job", "Trigger", "Verdict"):
+        table.add_column(header, no_wrap=True)
+    table.add_column("Summary", overflow="fold")
+    for capture in captures:
+        verdict = capture.verdict
+        outcome = (verdict.cause, verdict.summary) if verdict else (capture.state, capture.reason)
+        first_sentence = outcome[1].partition(". ")[0]
+        cells = (capture.id, capture.job.id, capture.trigger, outcome[0], first_sentence)
+        table.add_row(*(Text(printable(cell)) for cell in cells))
+    console.print(table)
+
+
+def print_capture(
+    capture: Capture, console: Console, analysis: Analysis | None = None, hint: bool = False
+) -> None:
+    when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(capture.created_at))
+    lines = [
+        f"Capture {capture.id} of job {capture.job.id}, {when}: {capture.state}",
+        f"{capture.trigger}: {capture.reason}",
+        *map(_describe, capture.processes[:MOST_PROCESSES]),
+    ]
+    if (hidden := len(capture.processes) - MOST_PROCESSES) > 0:
+        lines.append(f"and {counted(hidden, 'more process')}")
+    for line in lines:
+        console.print(Text(printable(line), "dim"))
+    console.print()
+    if analysis:
+        print_analysis(analysis, console)
+    elif capture.verdict:
+        print_verdict(capture.verdict, console)
+    if hint and capture.verdict:
+        console.print(Text(f"\nThe evidence: underrun show {capture.id} --html report.html", "dim"))
+
+
+def _describe(process: CapturedProcess) -> str:
+    facts = [
+        counted(process.steps, "step") if process.steps else "stacks" if process.files else None,
+        f"paused it for {duration(process.pause_s)}" if process.pause_s else None,
+        process.note,
+    ]
+    rank = "" if process.rank is None else f" (rank {process.rank})"
+    return f"process {process.pid}{rank}: {', '.join(filter(None, facts))}"

@@ -1,0 +1,106 @@
+"""The daemon's status, for the terminal."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from underrun.records.status import JobStatus, Status
+from underrun.text import counted, duration, printable, size
+
+T = TypeVar("T")
+_COLOURS = {"firing": "bold red", "pending": "yellow", "ok": "green"}
+
+
+def status_view(status: Status) -> Group:
+    parts: list[RenderableType] = [_text(_headline(status), "bold")]
+    problems = [source.error for source in status.sources.values()]
+    problems += [gpu.error and f"GPU {gpu.index}: {gpu.error}" for gpu in status.gpus]
+    problems += [status.store_error, *status.notices]
+    parts += [_text(problem, "yellow") for problem in problems if problem]
+    if status.gpus:
+        parts += ["", _gpus(status)]
+    for job in status.jobs:
+        parts += ["", *_job(job, status)]
+    if not status.jobs:
+        whose = "" if status.administrator else " of yours"
+        parts += ["", _text(f"No job{whose} is registered. Start one with `underrun run -- …`.")]
+    return Group(*parts)
+
+
+def _headline(status: Status) -> str:
+    facts = [f"underrun {status.version} on {status.node}", f"metrics at {status.listen}"]
+    if status.host and status.host.cpu_utilization_ratio is not None:
+        facts.append(f"CPU {status.host.cpu_utilization_ratio:.0%}")
+    return ", ".join(facts)
+
+
+def _gpus(status: Status) -> Table:
+    rows = []
+    for gpu in status.gpus:
+        uuids = {gpu.uuid, *(instance.uuid for instance in gpu.mig_instances)}
+        jobs = [j.job.id for j in status.jobs if any(uuids & set(p.gpus) for p in j.processes)]
+        rows.append(
+            (
+                str(gpu.index),
+                gpu.name or "-",
+                "MIG" if gpu.mig_instances else _known(gpu.utilization_ratio, "{:.0%}".format),
+                f"{_known(gpu.memory_used_bytes, size)} of {_known(gpu.memory_total_bytes, size)}",
+                _known(gpu.power_watts, "{:.0f} W".format),
+                _known(gpu.temperature_celsius, "{:.0f} °C".format),
+                ", ".join(jobs) or "-",
+            )
+        )
+    return _table(("GPU", "Name", "Busy", "Memory", "Power", "Temp", "Jobs"), rows)
+
+
+def _job(job: JobStatus, status: Status) -> Iterator[RenderableType]:
+    facts = filter(None, (job.job.kind, job.job.user, counted(len(job.processes), "process")))
+    capturing = f", capturing {job.capturing}" if job.capturing else ""
+    yield _text(f"Job {job.job.id} ({', '.join(facts)}){capturing}", "bold")
+    indices = {
+        uuid: str(gpu.index)
+        for gpu in status.gpus
+        for uuid in (gpu.uuid, *(instance.uuid for instance in gpu.mig_instances))
+    }
+    rows = [
+        (
+            str(process.pid),
+            _known(process.rank, str),
+            ",".join(indices.get(uuid, "?") for uuid in process.gpus) or "-",
+            process.state,
+            f"{process.steps:,}",
+            *(_known(process.step_quantiles_s.get(q), duration) for q in ("p50", "p90", "p99")),
+            _known(process.samples_per_second, "{:,.1f}".format),
+        )
+        for process in job.processes
+    ]
+    yield _table(
+        ("Pid", "Rank", "GPU", "State", "Steps", "Step p50", "p90", "p99", "Samples/s"), rows
+    )
+    for process in job.processes:
+        yield from (_text(f"{process.pid}: {problem}", "yellow") for problem in process.problems)
+    triggers = Table.grid(padding=(0, 2))
+    triggers.add_column(no_wrap=True)
+    triggers.add_column(no_wrap=True)
+    for state in job.triggers:
+        colour = _COLOURS.get(state.state, "dim")
+        triggers.add_row(_text(state.trigger), _text(state.state, colour), _text(state.reason))
+    yield triggers
+
+
+def _table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> Table:
+    table = Table(*headers, box=None, pad_edge=False, header_style="cyan")
+    for row in rows:
+        table.add_row(*map(_text, row))
+    return table
+
+
+def _known(value: T | None, show: Callable[[T], str]) -> str:
+    return "-" if value is None else show(value)
+
+
+def _text(content: str, style: str = "") -> Text:
+    return Text(printable(content), style)
