@@ -47,7 +47,7 @@ def enlarge(seed, path, size):
         def shift(match):
             return f"{match[1]}{int(match[2]) + repeat * strides.get(match[1], 10**7)}"
 
-        while file.tell() < size - len(text) / 2:
+        while file.tell() < size:
             repeat += 1
             file.write(",\n" + SHIFTED.sub(shift, text))
         file.write("\n]}\n")
@@ -125,7 +125,8 @@ def main():
             ("CPU time, large file over small", large_cpu / cpu, growth),
             ("Peak memory, large file over small", large_memory / memory, growth),
         ]
-    sys.exit(0 if all([check(*row) for row in checks]) else 1)
+    met = [check(*row) for row in checks]
+    sys.exit(0 if all(met) else 1)
 
 
 if __name__ == "__main__":

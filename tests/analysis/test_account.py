@@ -188,6 +188,12 @@ def test_a_sample_of_a_trace_s_events_proves_nothing():
     assert "At face value the cause is launch" in job.analyze().verdict.summary
 
 
+def test_a_moment_of_work_does_not_show_health():
+    job = Job()
+    job.kernel(500)
+    assert "too little" in job.analyze().verdict.summary
+
+
 def test_steps_are_counted_from_the_optimizer_where_none_is_marked():
     job = Job()
     for _ in range(5):

@@ -45,7 +45,7 @@ def settle(scene: Scene) -> Account:
     unclaimed = scene.window - scene.compute
     # During a collective, and between two queued kernels, what the host does is beside the point.
     certain: Account = {
-        "communication": unclaimed & scene.gpu[scene.is_collective].time,
+        "communication": unclaimed & scene.collectives,
         "launch": launch.turnarounds(scene),
     }
     unclaimed -= certain["communication"] | certain["launch"]

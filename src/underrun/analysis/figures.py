@@ -26,8 +26,7 @@ def gpu_figures(scene: Scene) -> Gpu | None:
     if not scene.has_gpu:
         return None
     kernels = gpu.of_kind(Kind.KERNEL)
-    collectives = gpu[scene.is_collective].time
-    exposed = collectives - gpu[gpu.is_kind(Kind.KERNEL) & ~scene.is_collective].time
+    collectives, exposed = scene.collectives, scene.exposed_collectives
     kinds = _kinds(scene)
     tied = scene.launch_of >= 0
     launched, started = np.sort(scene.launched_at[tied]), gpu.start[tied]
@@ -133,7 +132,7 @@ def step_figures(scene: Scene, steps: Steps, account: Account) -> tuple[Step, ..
     start, end = steps.start[:MAX_STEPS], steps.end[:MAX_STEPS]
     parts = {part: time.within(start, end) for part, time in account.items()}
     # On the host a collective is only ever seen as a wait.
-    collectives = scene.gpu[scene.is_collective].time | account.get("communication", Intervals.of())
+    collectives = scene.collectives | account.get("communication", Intervals.of())
     in_collectives = collectives.within(start, end)
     return tuple(
         Step(

@@ -16,8 +16,7 @@ _LIBRARY = re.compile(r"^<|(^|[/\\])(torch|underrun|(site|dist)-packages)[/\\]|/
 
 def place(scene: Scene, time: Intervals) -> str | None:
     """The narrowest op, range or function that holds most of `time`."""
-    found = _holders(scene.host[~scene.host.is_named(names.STEP)], time)
-    return found[0] if found else None
+    return next((n for n in _holders(scene.host, time) if not re.match(names.STEP, n)), None)
 
 
 def location(scene: Scene, time: Intervals) -> str | None:

@@ -81,6 +81,15 @@ class Scene:
         return self.gpu[~self.is_collective & ~self.is_transfer].time
 
     @cached_property
+    def collectives(self) -> Intervals:
+        return self.gpu[self.is_collective].time
+
+    @cached_property
+    def exposed_collectives(self) -> Intervals:
+        """Collectives with no compute kernel beside them."""
+        return self.collectives - self.gpu[self.gpu.is_kind(Kind.KERNEL) & ~self.is_collective].time
+
+    @cached_property
     def threads(self) -> list[int]:
         """The lanes of the threads that train: the loop's first, then backward's and the like."""
         host = self.trace.host

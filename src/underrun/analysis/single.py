@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from underrun.analysis import account, figures, names, timeline, verdict
 from underrun.analysis.events import Trace
-from underrun.analysis.scene import Scene
+from underrun.analysis.scene import PAUSE_US, Scene
 from underrun.analysis.steps import find_steps
+from underrun.analysis.wording import took
 from underrun.records.analysis import TraceAnalysis
 from underrun.records.captures import Verdict
 from underrun.text import counted, printable
@@ -16,12 +17,15 @@ from underrun.text import counted, printable
 # A recording always loses a few kernels at its edges.
 _LOST_WARNING_SHARE = 0.05
 _LOST_FAILURE_SHARE = 0.5
+# A window shorter than one pause of the host cannot show that there are none.
+_SHORTEST_US = PAUSE_US
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_]?(\d{1,9})", re.IGNORECASE)
 _UNJUDGED = Verdict("inconclusive", "", "")
 
 
 def analyze_trace(trace: Trace, file: str, max_spans: int = timeline.MAX_SPANS) -> TraceAnalysis:
     scene = Scene(trace)
+    top_ops = figures.top_ops(scene)  # First, as it needs the most memory and the scene grows.
     steps = find_steps(scene)
     charged = account.settle(scene)
     named_rank = _RANK_IN_NAME.search(file)
@@ -40,7 +44,7 @@ def analyze_trace(trace: Trace, file: str, max_spans: int = timeline.MAX_SPANS) 
         step_us=steps.mean_us,
         step_count=len(steps),
         steps=figures.step_figures(scene, steps, charged),
-        top_ops=figures.top_ops(scene),
+        top_ops=top_ops,
         flops=figures.flop_figures(scene, steps),
         timeline=timeline.draw(scene, charged, max_spans),
     )
@@ -84,6 +88,12 @@ def _doubt(scene: Scene, judged: Verdict) -> Verdict | None:
             "them. The recording failed: it does not show an idle GPU.",
             "Profile again with no other profiler attached, such as Nsight, and look for CUPTI "
             "errors in the job's output.",
+        )
+    if judged.cause == "healthy" and scene.window.total < _SHORTEST_US:
+        return Verdict(
+            "inconclusive",
+            f"The trace covers {took(scene.window.total)}, too little to show that all is well.",
+            "Profile a few whole steps.",
         )
     # Backward has a thread of its own only for tensors that are on a device.
     backward = scene.host.lane[scene.host.is_named(names.BACKWARD)]

@@ -38,7 +38,7 @@ _ADVICE = (
 def claim(scene: Scene, unclaimed: Intervals) -> Intervals:
     if scene.is_collective.any():
         # Issuing a collective to the GPU is a launch like any other, unless it stalls.
-        return scene.gpu[scene.is_collective].time | (scene.host.named(SIGN).time & scene.pauses)
+        return scene.collectives | (scene.host.named(SIGN).time & scene.pauses)
     gaps = (scene.window - scene.outer_ops.time).longer_than(CPU_PAUSE_US)
     running = scene.trace.host.named(_HOST_COLLECTIVE).time
     waits = gaps & running if len(running) else _inferred_waits(scene, gaps)
@@ -69,7 +69,7 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
     held = charge.time.within(events.start, events.end) if on_gpu else None
     name = events.heaviest(held) or events.heaviest() or ""
     count = charge.rate(len(events), "collective")
-    hidden = (events.time & scene.compute).total / (events.time.total or 1)
+    hidden = 1 - scene.exposed_collectives.total / (scene.collectives.total or 1)
     summary = sentences(
         f"{charge.waited} for collectives with no compute beside them: {count}, "
         f"mostly {quoted(name.partition('(')[0])}.",
