@@ -1,0 +1,22 @@
+# To add underrun to an Alertmanager that you have, copy its route (as the first) and its receiver.
+route:
+  receiver: people
+  group_by: [alertname, job_id, instance]
+  routes:
+    - receiver: underrun
+      matchers: ['capture="true"']
+      group_by: [alertname, job_id]
+      group_wait: 10s
+      continue: true
+    - receiver: people
+
+receivers:
+  - name: underrun
+    webhook_configs:
+      - url: http://127.0.0.1:19401/api/v1/alerts
+        send_resolved: false
+        http_config:
+          authorization:
+            credentials_file: /etc/underrun/control.token
+  # Add your mail, chat or pager here.
+  - name: people
