@@ -61,6 +61,11 @@ class Program:
     def wait(self):
         return self.process.wait(timeout=120)
 
+    def finish(self):
+        """Asks it to end, and returns its exit status."""
+        self.process.terminate()
+        return self.wait()
+
     def kill(self):
         if self.process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):  # torchrun's ranks leave the group.
@@ -96,6 +101,9 @@ class Daemon(contextlib.ExitStack):
         }
         self._env = env
         self._jobs = 0
+        self.log = ""
+        """All that it logged, once it has ended."""
+        self.callback(self._keep_log)
 
     def __enter__(self):
         try:
@@ -114,8 +122,7 @@ class Daemon(contextlib.ExitStack):
         self.url = f"http://{self._address()}"
 
     def stop(self):
-        self.program.process.terminate()
-        assert self.program.wait() == 0, self.program.output
+        assert self.program.finish() == 0, self.program.output
 
     def run(self, *command, env=None, **options):
         """Starts a command as `underrun run` would, without the cost of starting that."""
@@ -186,6 +193,10 @@ class Daemon(contextlib.ExitStack):
         """The values of the series that have these labels."""
         samples = (s for f in text_string_to_metric_families(self.scrape()) for s in f.samples)
         return [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
+
+    def _keep_log(self):
+        with contextlib.suppress(FileNotFoundError):
+            self.log = (self.directory / "log").read_text(errors="replace")
 
     def _address(self):
         with contextlib.suppress(UnderrunError):
