@@ -43,6 +43,10 @@ PATIENCES = 12
 """An agent may wait this many times for a step, over its attempts, before it must deliver."""
 
 
+def new_id(now: float) -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{secrets.token_hex(3)}"
+
+
 class Captures:
     def __init__(self, settings: Callable[[], Settings], node: Node, storage: Storage) -> None:
         self.done: Counter[Trigger] = Counter()
@@ -71,7 +75,7 @@ class Captures:
                 f"or see `underrun show {local.capturing}`."
             )
         now = time.time()
-        capture_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{secrets.token_hex(3)}"
+        capture_id = new_id(now)
         pids = tuple(process.pid for process in processes)
         job, node = job_of(processes), socket.gethostname()
         capture = Capture(capture_id, trigger, "recording", reason, now, job, pids, node)
@@ -80,6 +84,9 @@ class Captures:
         run = self._run(capture, local, list(processes), options, judgement)
         self._running[capture_id] = asyncio.create_task(run)
         return capture_id
+
+    def is_under_way(self, capture_id: str) -> bool:
+        return capture_id in self._running
 
     def wait(self, capture_id: str) -> "asyncio.Future[Capture]":
         """For a capture that is under way. It goes on if the waiter gives up."""

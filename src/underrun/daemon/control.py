@@ -100,8 +100,8 @@ class Control:
         more = ", …" if len(known) > _MOST_NAMED else ""
         return f"{problem} {remedy} Registered: {', '.join(known[:_MOST_NAMED]) or 'none'}{more}."
 
-    async def captures(self, limit: int | None) -> list[Capture]:
-        return await self._state.storage.do(lambda store: store.list(self._owner, limit))
+    async def captures(self, limit: int | None, job_id: str | None = None) -> list[Capture]:
+        return await self._state.storage.do(lambda store: store.list(self._owner, limit, job_id))
 
     async def capture(self, capture_id: str) -> Capture:
         if found := await self._state.storage.do(lambda store: store.get(capture_id, self._owner)):

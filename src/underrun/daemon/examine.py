@@ -20,7 +20,8 @@ CPU_LIMIT_S = 120
 NICENESS = 10
 
 
-def main(directory: Path) -> None:
+def confine() -> None:
+    """Keeps this process from taking what the node's jobs need."""
     os.nice(NICENESS)
     for limit, value in (
         (resource.RLIMIT_AS, MEMORY_LIMIT_BYTES),
@@ -28,6 +29,10 @@ def main(directory: Path) -> None:
     ):
         _, hard = resource.getrlimit(limit)
         resource.setrlimit(limit, (value if hard < 0 else min(value, hard), hard))
+
+
+def main(directory: Path) -> None:
+    confine()
     capture = msgspec.json.decode(sys.stdin.buffer.read(), type=Capture)
     from underrun.analysis.capture import analyze_capture
 

@@ -14,10 +14,11 @@ from underrun import protocol
 from underrun.daemon import agents
 from underrun.daemon.control import Control
 from underrun.daemon.state import State
-from underrun.daemon.wire import Rate, Wire, decode
+from underrun.daemon.wire import Wire, decode
 from underrun.errors import UnderrunError
 from underrun.jobs import identify
 from underrun.protocol import ProtocolError
+from underrun.rates import Rates
 from underrun.records import messages
 from underrun.records.jobs import Peer
 from underrun.settings import paths
@@ -38,7 +39,7 @@ class Peers:
     def __init__(self, state: State) -> None:
         self._state = state
         self._connections: Counter[str] = Counter()
-        self._rates: dict[object, Rate] = {}
+        self._rates = Rates()
         self._tasks: set[asyncio.Task[object]] = set()
 
     async def listen(self, path: Path) -> None:
@@ -64,12 +65,12 @@ class Peers:
         self._tasks.add(task)
         try:
             pid, uid = protocol.peer_credentials(writer.get_extra_info("socket"))
-            if not self._within_rate(uid, CONNECTIONS_PER_S, MAX_CONNECTIONS_PER_OWNER):
+            if not self._rates.allows(uid, CONNECTIONS_PER_S, MAX_CONNECTIONS_PER_OWNER):
                 raise ProtocolError(f"over {CONNECTIONS_PER_S} connections a second")
             await self._admit(identify(pid, uid), wire)
         except ProtocolError as error:
             self._state.refusals += 1
-            if self._within_rate("log", 0.1, 10):
+            if self._rates.allows("log", 0.1, 10):
                 log.warning("Refused process %d of uid %d: %s", pid, uid, printable(str(error)))
             wire.send({"type": "refused", "reason": f"The daemon refuses this: {error}."})
         except UnderrunError as error:
@@ -111,19 +112,13 @@ class Peers:
                 await control.set_paused(paused)
             case messages.TakeCapture(target, options):
                 rate = CAPTURES_PER_MINUTE / 60, CAPTURES_PER_MINUTE
-                if not (peer.administrator or self._within_rate(peer.owner, *rate)):
+                if not (peer.administrator or self._rates.allows(peer.owner, *rate)):
                     raise ProtocolError(f"over {CAPTURES_PER_MINUTE} captures a minute")
                 started = control.start_captures(target, options)
                 answer = await asyncio.gather(*map(self._state.captures.wait, started))
             case messages.GetFile(capture_id, name):
                 return await _send_file(await control.file(capture_id, name), wire)
         return await wire.send_chunks(msgspec.json.encode(answer))
-
-    def _within_rate(self, who: object, per_second: float, burst: float) -> bool:
-        if who not in self._rates:
-            self._rates = {other: rate for other, rate in self._rates.items() if not rate.rested}
-            self._rates[who] = Rate(per_second, burst)
-        return self._rates[who].allows()
 
 
 async def _send_file(path: Path, wire: Wire) -> None:

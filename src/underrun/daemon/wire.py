@@ -1,13 +1,13 @@
 """The daemon's end of one connection, and the limits that it holds a peer to."""
 
 import asyncio
-import time
 from typing import Any
 
 import msgspec
 
 from underrun import protocol
 from underrun.protocol import CHUNK, MESSAGE, ProtocolError
+from underrun.rates import Rate
 
 MAX_MESSAGE_BYTES = 16 * 1024
 FRAME_TIMEOUT_S = 10.0
@@ -15,26 +15,6 @@ FRAME_TIMEOUT_S = 10.0
 MESSAGES_PER_S = 20
 MESSAGE_BURST = 200
 """An agent's reports queue up while the daemon is stopped."""
-
-
-class Rate:
-    """A token bucket."""
-
-    def __init__(self, per_second: float, burst: float) -> None:
-        self._per_second, self._burst = per_second, burst
-        self._tokens, self._at = burst, time.monotonic()
-
-    @property
-    def rested(self) -> bool:
-        return self._tokens + (time.monotonic() - self._at) * self._per_second >= self._burst
-
-    def allows(self) -> bool:
-        now = time.monotonic()
-        self._tokens = min(self._burst, self._tokens + (now - self._at) * self._per_second)
-        self._at = now
-        allowed = self._tokens >= 1
-        self._tokens -= allowed
-        return allowed
 
 
 class Wire:

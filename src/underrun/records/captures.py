@@ -48,6 +48,19 @@ class CapturedProcess(Record, frozen=True):
     """Why there is no trace, or how it falls short of what was asked."""
 
 
+class CapturedNode(Record, frozen=True):
+    """What one node gave to the capture of a job that spans several."""
+
+    address: str
+    """The URL at which its daemon was asked."""
+    name: str | None = None
+    ranks: tuple[int, ...] = ()
+    capture_id: str | None = None
+    """Its own capture, which holds its traces."""
+    note: str | None = None
+    """Why it gave nothing."""
+
+
 class Capture(Record, frozen=True):
     id: str
     trigger: Trigger
@@ -61,3 +74,5 @@ class Capture(Record, frozen=True):
     node: str
     verdict: Verdict | None = None
     processes: tuple[CapturedProcess, ...] = ()
+    nodes: tuple[CapturedNode, ...] = ()
+    """Empty unless it joins the captures of several nodes."""

@@ -56,14 +56,17 @@ class Index:
     def delete(self, capture_id: str) -> None:
         self._run(_DELETE, (capture_id,))
 
-    def captures(self, owner: str | None, limit: int | None, part: str = "") -> list[Capture]:
+    def captures(
+        self, owner: str | None, limit: int | None, part: str = "", job_id: str | None = None
+    ) -> list[Capture]:
         """Newest first, those whose id begins or ends with `part`."""
         return self._run(
             """SELECT record FROM captures
             WHERE (:owner IS NULL OR owner = :owner)
             AND (substr(id, 1, length(:part)) = :part OR substr(id, -length(:part)) = :part)
+            AND (:job IS NULL OR json_extract(CAST(record AS TEXT), '$.job.id') = :job)
             ORDER BY created_at DESC, id DESC LIMIT :limit""",
-            {"owner": owner, "part": part, "limit": -1 if limit is None else limit},
+            {"owner": owner, "part": part, "job": job_id, "limit": -1 if limit is None else limit},
             _decode,
         )
 

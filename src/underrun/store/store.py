@@ -55,9 +55,11 @@ class Store:
         exact = [capture for capture in matches if capture.id == capture_id]
         return (exact or matches)[0] if exact or len(matches) == 1 else None
 
-    def list(self, owner: str | None = None, limit: int | None = None) -> builtins.list[Capture]:
+    def list(
+        self, owner: str | None = None, limit: int | None = None, job_id: str | None = None
+    ) -> builtins.list[Capture]:
         """Newest first."""
-        return self._index.captures(owner, limit)
+        return self._index.captures(owner, limit, job_id=job_id)
 
     def directory(self, capture_id: str) -> Path:
         return self._layout.directory(capture_id)
