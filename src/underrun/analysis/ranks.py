@@ -99,7 +99,11 @@ def _shared_verdict(ranks: Sequence[TraceAnalysis], late: Straggler | None) -> V
     own = [share.get(part, 0) for share in shares]
     worst = sound[own.index(max(own))]
     finding = next((f for f in worst.findings if f.cause == cause), None)
-    example = verdict.from_finding(finding, worst.findings) if finding else worst.verdict
+    if finding:
+        gain = 1 / (1 - overall[cause]) if finding.max_speedup and overall[cause] < 1 else None
+        example = verdict.from_finding(replace(finding, max_speedup=gain), worst.findings)
+    else:
+        example = worst.verdict
     summary = sentences(
         f"Across {counted(len(sound), 'rank')}, {part} takes {percent(overall.get(part, 0))} of "
         f"the time ({percent(min(own))} to {percent(max(own))}).",

@@ -26,6 +26,6 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
         return Explanation(summary, f"Take gc.collect() out of the training loop. {freeze}")
     return Explanation(
         summary,
-        f"{freeze} If that is not enough, call gc.disable(), and gc.collect() only every few "
-        "hundred steps, on all ranks in the same step.",
+        f"{freeze} Take any gc.collect() out of the loop. If that is not enough, call "
+        "gc.disable(), and collect every few hundred steps, on all ranks in the same step.",
     )
