@@ -10,7 +10,7 @@ from underrun.errors import UnderrunError
 
 COMMANDS = (
     "demo", "serve", "run", "env", "status", "capture", "list", "show", "export", "analyze",
-    "compare", "doctor", "pause", "resume",
+    "compare", "doctor", "pause", "resume", "gateway",
 )  # fmt: skip
 
 

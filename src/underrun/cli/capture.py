@@ -1,23 +1,33 @@
 """`underrun capture`."""
 
+import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import click
+from msgspec.structs import asdict, replace
 
 from underrun import client
 from underrun.cli.common import console, json_option, print_json, socket_option
 from underrun.errors import UnderrunError
 from underrun.protocol import MAX_CAPTURE_S, MAX_CAPTURE_STEPS
 from underrun.records.captures import Capture
+from underrun.records.cluster import CaptureRequest
 from underrun.records.messages import CaptureOptions, TakeCapture, Target
 from underrun.report.captures import print_capture
-from underrun.settings import parse_duration
+from underrun.settings import parse_duration, values
+from underrun.settings.gateway import Daemons
+from underrun.settings.hosts import expand
 from underrun.text import printable
+
+_FILE = click.Path(path_type=Path, readable=False)
+T = TypeVar("T")
 
 
 @click.command("capture")
 @click.option("--pid", type=click.IntRange(1, 2**31), help="One process.")
-@click.option("--job", help="Every local rank of a job, by the id that `status` shows.")
+@click.option("--job", help="Every rank of a job, by the id that `status` shows.")
 @click.option("--gpu", help="The jobs on a GPU, by its index or UUID.")
 @click.option("--all", "everything", is_flag=True, help="Every job that you may see.")
 @click.option("--steps", type=click.IntRange(1, MAX_CAPTURE_STEPS), help="Record this many steps.")
@@ -26,6 +36,20 @@ from underrun.text import printable
 @click.option("--shapes", is_flag=True, help="Record the shapes of inputs too.")
 @click.option("--memory", is_flag=True, help="Record allocations, and a CUDA memory snapshot.")
 @click.option("--flops", is_flag=True, help="Count floating-point operations.")
+@click.option(
+    "--gateway",
+    metavar="URL",
+    help="Reach all its nodes through this gateway. Default for --job: UNDERRUN_GATEWAY.",
+)
+@click.option("--hosts", help="Reach these nodes directly, such as gpu[01-04],gpu9:19500.")
+@click.option(
+    "--token-file",
+    type=_FILE,
+    envvar="UNDERRUN_TOKEN_FILE",
+    help="The control token, for --gateway or --hosts. Default: UNDERRUN_TOKEN_FILE.",
+)
+@click.option("--ca-file", type=_FILE, help="Trust these authorities. --hosts then uses HTTPS.")
+@click.option("--cert-file", type=_FILE, help="A client certificate, with its key, as PEM.")
 @socket_option
 @json_option
 def command(
@@ -39,25 +63,74 @@ def command(
     shapes: bool,
     memory: bool,
     flops: bool,
+    gateway: str | None,
+    hosts: str | None,
+    token_file: Path | None,
+    ca_file: Path | None,
+    cert_file: Path | None,
     socket: Path | None,
     as_json: bool,
 ) -> None:
     """Capture a running job now, and wait for the verdict.
 
+    Without --gateway or --hosts it captures this node's ranks.
     JSON is one capture, or an array if several jobs match.
     """
     if [pid is not None, job is not None, gpu is not None, everything].count(True) != 1:
         raise click.UsageError("Choose one of --pid, --job, --gpu and --all.")
     options = CaptureOptions(steps, _seconds(duration), stacks, shapes, memory, flops)
-    captures = client.ask(socket, TakeCapture(Target(pid, job, gpu), options), list[Capture])
+    target = Target(pid, job, gpu)
+    if [gateway, hosts, socket].count(None) < 2:
+        raise click.UsageError("Choose one of --gateway, --hosts and --socket.")
+    if job is not None and hosts is None and socket is None:
+        gateway = gateway or os.environ.get("UNDERRUN_GATEWAY") or None
+    local = gateway is None and hosts is None
+    if local:
+        captures = client.ask(socket, TakeCapture(target, options), list[Capture])
+    else:
+        access = Daemons(token_file=token_file, ca_file=ca_file, cert_file=cert_file)
+        captures = _across_nodes(gateway, hosts, access, target, options)
     if as_json:
         print_json(captures[0] if len(captures) == 1 else captures)
     else:
         for capture in captures:
-            print_capture(capture, console(), hint=True)
+            print_capture(capture, console(), hint=local)
+            if capture.verdict and not local:
+                show = f"underrun show {capture.id} --html report.html"
+                click.echo(printable(f"The evidence, on {capture.node}: {show}"))
     for capture in captures:
         if capture.state != "done":
             raise UnderrunError(f"Capture {capture.id} failed. {printable(capture.reason)}")
+
+
+def _across_nodes(
+    gateway: str | None, hosts: str | None, access: Daemons, target: Target, options: CaptureOptions
+) -> list[Capture]:
+    import asyncio  # A local capture does without these.
+
+    from underrun.gateway import remote
+
+    if target.job is None and (gateway is None or target.gpu is None):
+        raise click.UsageError("--hosts needs --job, and --gateway needs --job or --gpu.")
+    if access.token_file is None:
+        raise click.UsageError(
+            "Name the control token's file in --token-file or UNDERRUN_TOKEN_FILE."
+        )
+    if gateway is not None:
+        url = _parsed(
+            "the gateway", gateway if "://" in gateway else f"http://{gateway}", values.url
+        )
+        request = CaptureRequest(**asdict(options), job_id=target.job, gpu=target.gpu)
+        return asyncio.run(remote.through_gateway(url.rstrip("/"), access, request))
+    access = replace(access, hosts=(_parsed("--hosts", hosts or "", expand),))
+    return asyncio.run(remote.on_hosts(access, target.job or "", options))
+
+
+def _parsed(name: str, text: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(text)
+    except ValueError as expected:
+        raise click.UsageError(f"For {name}, expected {expected}.") from None
 
 
 def _seconds(duration: str | None) -> float | None:

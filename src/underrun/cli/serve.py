@@ -12,20 +12,21 @@ from underrun import settings
 
 @click.command("serve")
 @click.option("--config", type=click.Path(path_type=Path, readable=False), help="A YAML file.")
-@click.option("--check", is_flag=True, help="Only validate the settings.")
+@click.option("--check", is_flag=True, help="Only validate the settings and the files they name.")
 def command(config: Path | None, check: bool) -> None:
     """Run the daemon. It needs no settings, no root and no GPU.
 
-    SIGHUP reloads the settings. SIGTERM stops it.
+    SIGHUP reloads the settings, tokens and certificate. SIGTERM stops it.
     """
     loaded = settings.load(config)
+    from underrun.daemon import lifecycle
+
     if check:
+        lifecycle.check(loaded)
         click.echo("The settings are valid.")
         return
-    from underrun.daemon.lifecycle import serve
-
     start_logging()
-    asyncio.run(serve(loaded, config))
+    asyncio.run(lifecycle.serve(loaded, config))
 
 
 def start_logging() -> None:

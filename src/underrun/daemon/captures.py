@@ -225,8 +225,7 @@ class Captures:
         if verdict := capture.verdict:
             self.done[capture.trigger] += 1
             self.verdicts[verdict.cause] += 1
-            explains = verdict.cause not in ("healthy", "inconclusive", "memory_growth")
-            local.cause = verdict.cause if explains else None
+            local.explain(verdict.cause)
             log.info("Capture %s: %s. %s", capture.id, verdict.cause, printable(verdict.summary))
         else:
             self.failed[capture.trigger] += 1

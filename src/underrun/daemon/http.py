@@ -1,12 +1,19 @@
-"""The HTTP server: metrics and health."""
+"""The daemon's HTTP routes: metrics and health here, and those that need a token."""
 
+import os
 import time
 
 from aiohttp import web
 
+from underrun.daemon.alerts import Alerts
+from underrun.daemon.api import Api
+from underrun.daemon.control import Control
+from underrun.daemon.pages import Pages
+from underrun.daemon.shares import Shares
 from underrun.daemon.state import State
-from underrun.errors import UnderrunError
+from underrun.daemon.webhook import Webhook
 from underrun.metrics import exposition
+from underrun.records.jobs import Peer
 
 STALE_CYCLE_S = 10.0
 
@@ -16,7 +23,7 @@ def is_healthy(state: State) -> bool:
     return state.cycled_at is not None and time.monotonic() - state.cycled_at < STALE_CYCLE_S
 
 
-async def listen(state: State) -> web.AppRunner:
+def routes(state: State, alerts: Alerts, webhook: Webhook) -> list[web.RouteDef]:
     async def metrics(_: web.Request) -> web.Response:
         body = exposition.render(state.snapshot(), dcgm_names=state.settings.metrics.dcgm_names)
         return web.Response(body=body, headers={"Content-Type": exposition.CONTENT_TYPE})
@@ -26,21 +33,13 @@ async def listen(state: State) -> web.AppRunner:
             return web.Response(text="OK\n")
         return web.Response(text="The daemon's cycle is not running.\n", status=503)
 
-    app = web.Application()
-    app.router.add_get("/metrics", metrics)
-    app.router.add_get("/-/healthy", health)
-    app.router.add_get("/-/ready", health)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    address = state.settings.listen
-    try:
-        await web.TCPSite(runner, address.host, address.port).start()
-    except OSError as error:
-        await runner.cleanup()
-        raise UnderrunError(
-            f"Cannot listen on {address.host}:{address.port}: {error.strerror}. "
-            "Stop what uses that address, or set `listen` to another."
-        ) from error
-    host, port = runner.addresses[0][:2]
-    state.listen = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    return runner
+    # Whoever holds a token sees every job.
+    control = Control(state, Peer(os.getpid(), os.geteuid(), 0, "token", administrator=True))
+    return [
+        web.get("/metrics", metrics),
+        web.get("/-/healthy", health),
+        web.get("/-/ready", health),
+        *Api(state, control, alerts).routes(),
+        *Shares(state, control, alerts, webhook).routes(),
+        *Pages(control).routes(),
+    ]

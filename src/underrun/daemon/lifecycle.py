@@ -9,18 +9,27 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from underrun import __version__, bootstrap, settings
-from underrun.daemon import http, systemd
+from underrun import __version__, bootstrap, settings, systemd
+from underrun.daemon import http
+from underrun.daemon.alerts import Alerts
 from underrun.daemon.peers import Peers
 from underrun.daemon.state import State
+from underrun.daemon.webhook import Webhook, read_url
 from underrun.errors import UnderrunError
+from underrun.web.server import Server
 
 log = logging.getLogger(__name__)
 
-NEED_A_RESTART = ("listen", "socket", "data_dir")
+NEED_A_RESTART = ("listen", "socket", "data_dir", "tls")
+
+
+def check(chosen: settings.Settings) -> tuple[Server, str | None]:
+    """Reads the files that the settings name. Returns the server, and the webhook's URL."""
+    return Server(chosen.auth, chosen.tls), read_url(chosen.webhook)
 
 
 async def serve(initial: settings.Settings, config: Path | None) -> None:
+    server, webhook_url = check(initial)
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
@@ -29,15 +38,20 @@ async def serve(initial: settings.Settings, config: Path | None) -> None:
     async with contextlib.AsyncExitStack() as stack:
         state = State(initial)
         stack.push_async_callback(state.close)
-        loop.add_signal_handler(signal.SIGHUP, _reload, state, config)
+        alerts, webhook = Alerts(state), Webhook(state, webhook_url)
+        stack.push_async_callback(webhook.close)
+        loop.add_signal_handler(signal.SIGHUP, _reload, state, server, webhook, config)
         await state.episodes.load()
+        await alerts.load()
         peers = Peers(state)
         await peers.listen(initial.socket)
         stack.push_async_callback(peers.close)
         bootstrap.publish(initial.socket)
-        stack.push_async_callback((await http.listen(state)).cleanup)
+        stack.push_async_callback(server.close)
+        state.listen = str(await server.listen(initial.listen, http.routes(state, alerts, webhook)))
         watchdog = systemd.feed_watchdog(lambda: http.is_healthy(state))
-        for work in (state.node.nvml.run(), state.keep_cycling(), state.keep_house(), watchdog):
+        chores = state.keep_cycling(), state.keep_house(), alerts.keep_saved()
+        for work in (state.node.nvml.run(), *chores, watchdog):
             stack.push_async_callback(_end, asyncio.create_task(work))
         log.info("underrun %s listens on %s and %s", __version__, state.listen, initial.socket)
         systemd.notify("READY=1")
@@ -46,9 +60,11 @@ async def serve(initial: settings.Settings, config: Path | None) -> None:
     log.info("Stopped")
 
 
-def _reload(state: State, config: Path | None) -> None:
+def _reload(state: State, server: Server, webhook: Webhook, config: Path | None) -> None:
     try:
         new = settings.load(config)
+        webhook_url = read_url(new.webhook)
+        server.reload(new.auth)
     except UnderrunError as error:
         state.settings_error = str(error)
         log.error("The old settings stay. %s", error)
@@ -58,6 +74,7 @@ def _reload(state: State, config: Path | None) -> None:
         if getattr(new, name) != value:
             log.warning("`%s` changes only at a restart", name)
     state.configure(replace(new, **kept))
+    webhook.url = webhook_url
     log.info("Reloaded the settings")
 
 

@@ -71,7 +71,7 @@ class Process:
 
     @property
     def usual_step_s(self) -> float | None:
-        return self.progress.step_quantiles_s.get("p50")
+        return self.progress.recent_step_s
 
     @property
     def silent(self) -> bool:
@@ -115,6 +115,9 @@ class LocalJob:
     @property
     def job(self) -> Job:
         return job_of(self.processes)
+
+    def explain(self, cause: Cause) -> None:
+        self.cause = None if cause in ("healthy", "inconclusive", "memory_growth") else cause
 
     def by_rank(self) -> Iterator[tuple[int, Process]]:
         """Each with its rank or, where that is missing or taken, the lowest free number."""

@@ -20,6 +20,9 @@ Delay = Annotated[float, values.duration(least="0s")]
 Period = Annotated[float, values.duration(least="10ms")]
 HourlyCount = Annotated[int, values.whole_number(0, 100_000)]
 OptionalPath = Annotated[Path | None, values.path]
+OptionalUrl = Annotated[str | None, values.url]
+
+DAEMON_PORT = 19400
 
 
 class Sampling(Record, frozen=True):
@@ -86,12 +89,32 @@ class Auth(Record, frozen=True):
     read_token_file: OptionalPath = None
 
 
+class Tls(Record, frozen=True):
+    cert_file: OptionalPath = None
+    key_file: OptionalPath = None
+    client_ca_file: OptionalPath = None
+
+    def __post_init__(self) -> None:
+        if (self.key_file or self.client_ca_file) and not self.cert_file:
+            raise ValueError("TLS needs a certificate. Set cert_file too.")
+
+
+class Webhook(Record, frozen=True):
+    url: OptionalUrl = None
+    url_file: OptionalPath = None
+    format: Annotated[str, values.one_of("json", "slack")] = "json"
+
+    def __post_init__(self) -> None:
+        if self.url and self.url_file:
+            raise ValueError("url and url_file are both set. Keep one.")
+
+
 class Metrics(Record, frozen=True):
     dcgm_names: Switch = False
 
 
 class Settings(Record, frozen=True):
-    listen: Annotated[Address, values.address] = Address("127.0.0.1", 19400)
+    listen: Annotated[Address, values.address] = Address("127.0.0.1", DAEMON_PORT)
     socket: Annotated[Path, values.path, values.socket_path] = field(
         default_factory=paths.default_socket
     )
@@ -101,4 +124,7 @@ class Settings(Record, frozen=True):
     capture: Capturing = Capturing()
     retention: Retention = Retention()
     auth: Auth = Auth()
+    tls: Tls = Tls()
+    external_url: OptionalUrl = None
+    webhook: Webhook = Webhook()
     metrics: Metrics = Metrics()

@@ -1,5 +1,6 @@
 """Parsers for the values that people type. Each raises `ValueError` with what it expected."""
 
+import contextlib
 import ipaddress
 import math
 import os
@@ -7,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from underrun.errors import UsageError
 from underrun.records import Record
@@ -104,6 +106,30 @@ def address(text: str) -> Address:
         if _is_ip_address(host) or _HOST_NAME.fullmatch(host):
             return Address(host, int(match["port"]))
     raise ValueError('a host and a port up to 65535, written like 127.0.0.1:19400 or "[::1]:19400"')
+
+
+def url(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(text)
+        plain = printable(text) == text and " " not in text
+        if plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return text
+    raise ValueError("a URL that begins with http:// or https://")
+
+
+def name(text: str) -> str:
+    if not text or printable(text) != text:
+        raise ValueError("a name with no control characters")
+    return text
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(" or ".join(choices))
+        return text.lower()
+
+    return parse
 
 
 def path(text: str) -> Path:

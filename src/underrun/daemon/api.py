@@ -1,0 +1,98 @@
+"""The routes for people, scripts and Alertmanager. `docs/api.md` describes them."""
+
+import asyncio
+import re
+from collections import defaultdict
+
+from aiohttp import web
+
+from underrun.daemon.alerts import Alerts
+from underrun.daemon.control import Control
+from underrun.daemon.state import State
+from underrun.errors import UnderrunError
+from underrun.rates import Rate
+from underrun.records.captures import Capture
+from underrun.records.cluster import CaptureRequest, Outcome, reason_for
+from underrun.records.messages import CaptureOptions
+from underrun.web import alerts
+from underrun.web.server import Refusal, json_response, read_json
+
+DEFAULT_LIMIT, MAX_LIMIT = 100, 1000
+CAPTURES_PER_MINUTE = 30
+
+
+class Api:
+    def __init__(self, state: State, control: Control, remembered: Alerts) -> None:
+        self._state, self._control, self._alerts = state, control, remembered
+        self._rate = Rate(CAPTURES_PER_MINUTE / 60, CAPTURES_PER_MINUTE)
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/api/v1/status", self._status),
+            web.get("/api/v1/captures", self._list),
+            web.post("/api/v1/captures", self._capture),
+            web.get("/api/v1/captures/{id}", self._show),
+            web.get("/api/v1/captures/{id}/files/{name}", self._file),
+            web.post("/api/v1/alerts", self._alert),
+        ]
+
+    async def _status(self, _: web.Request) -> web.Response:
+        return json_response(self._control.status())
+
+    async def _list(self, request: web.Request) -> web.Response:
+        return json_response(await listed_captures(self._control, request))
+
+    async def _show(self, request: web.Request) -> web.Response:
+        return json_response(await named_capture(self._control, request))
+
+    async def _file(self, request: web.Request) -> web.FileResponse:
+        try:
+            path = await self._control.file(request.match_info["id"], request.match_info["name"])
+        except UnderrunError as error:
+            raise Refusal(404, str(error)) from None
+        # Given a type, aiohttp does not declare a `.gz` as an encoding, which clients would undo.
+        return web.FileResponse(path, headers={"Content-Type": "application/octet-stream"})
+
+    async def _capture(self, request: web.Request) -> web.Response:
+        wanted = await read_json(request, CaptureRequest)
+        if not self._control.select(wanted.target):
+            raise Refusal(404, self._control.why_no_match(wanted.target))
+        if not self._rate.allows():
+            raise Refusal(429, f"Over {CAPTURES_PER_MINUTE} captures a minute. Try again later.")
+        try:
+            started = self._control.start_captures(wanted.target, wanted.options)
+        except UnderrunError as error:
+            raise Refusal(409, str(error)) from None
+        return json_response(await asyncio.gather(*map(self._state.captures.wait, started)))
+
+    async def _alert(self, request: web.Request) -> web.Response:
+        aimed, outcomes = (await read_json(request, alerts.Notification)).sort()
+        by_job: dict[str, list[alerts.Alert]] = defaultdict(list)
+        for target, some in aimed.items():
+            matches = self._control.select(target)
+            for _, processes in matches:
+                by_job[processes[0].job.id] += some
+            if not matches:
+                outcomes.append(Outcome(some[0].name, target.job, reason=alerts.NO_MATCH))
+        for job_id, some in by_job.items():
+            local, alarm = self._state.registry.jobs[job_id], alerts.alarm(some)
+            if held := self._alerts.holds_back(local, alarm):
+                outcomes.append(Outcome(alarm.name, job_id, reason=held))
+            else:
+                capture_id = self._alerts.capture(local, alarm, reason_for(alarm), CaptureOptions())
+                outcomes.append(Outcome(alarm.name, job_id, capture_id))
+        return alerts.answer(outcomes)
+
+
+async def listed_captures(control: Control, request: web.Request) -> list[Capture]:
+    limit = request.query.get("limit", str(DEFAULT_LIMIT))
+    if not (re.fullmatch("[0-9]{1,4}", limit) and int(limit) <= MAX_LIMIT):
+        raise Refusal(400, f"limit must be a whole number up to {MAX_LIMIT}.")
+    return await control.captures(int(limit), request.query.get("job_id") or None)
+
+
+async def named_capture(control: Control, request: web.Request) -> Capture:
+    try:
+        return await control.capture(request.match_info["id"])
+    except UnderrunError as error:
+        raise Refusal(404, str(error)) from None

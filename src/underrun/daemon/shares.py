@@ -1,0 +1,177 @@
+"""This node's part in capturing a job that spans several. `gateway.job` drives it."""
+
+import asyncio
+import gzip
+import socket
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+from aiohttp import web
+from msgspec.structs import replace
+
+from underrun.daemon import orders
+from underrun.daemon.alerts import Alerts
+from underrun.daemon.api import named_capture
+from underrun.daemon.captures import ANALYSIS_TIMEOUT_S, new_id
+from underrun.daemon.children import run_child
+from underrun.daemon.control import Control
+from underrun.daemon.registry import LocalJob
+from underrun.daemon.state import State
+from underrun.daemon.webhook import Webhook
+from underrun.errors import UnderrunError
+from underrun.records.captures import ANALYSIS_FILE, Capture
+from underrun.records.cluster import (
+    JOINING_FILE,
+    POLL_S,
+    Alarm,
+    Conclusion,
+    Order,
+    Share,
+    Survey,
+    reason_for,
+)
+from underrun.records.messages import Target
+from underrun.text import counted
+from underrun.web.server import Refusal, json_response, read_chunk, read_json
+
+MAX_JOINING_BYTES = 256 * 2**20
+JOINING_TIMEOUT_S = 120.0
+_Fields = dict[str, msgspec.Raw]
+
+
+class Shares:
+    def __init__(self, state: State, control: Control, alerts: Alerts, webhook: Webhook) -> None:
+        self._state, self._control, self._alerts, self._webhook = state, control, alerts, webhook
+        self._joining = asyncio.Lock()
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/api/v1/shares/survey", self._survey),
+            web.post("/api/v1/shares/order", self._order),
+            web.post("/api/v1/shares/conclusion", self._conclude),
+            web.get("/api/v1/shares/{id}/summary", self._summary),
+            web.post("/api/v1/shares/{id}/join", self._join),
+        ]
+
+    async def _survey(self, request: web.Request) -> web.Response:
+        survey = await read_json(request, Survey)
+        found = self._control.select(Target(job=survey.job_id))
+        return json_response([self._share(local, survey) for local, _ in found])
+
+    def _share(self, local: LocalJob, survey: Survey) -> Share:
+        processes, options = local.processes, survey.options
+        uuids = {uuid for process in processes for uuid in process.gpus}
+        gpus = [gpu for uuid in uuids if (gpu := self._state.node.gpu(uuid))]
+        share = Share(
+            job_id=local.job.id,
+            node=socket.gethostname(),
+            ranks=tuple(sorted(p.report.rank for p in processes if p.report.rank is not None)),
+            gpus=tuple(uuids.union(*((gpu.uuid, str(gpu.index)) for gpu in gpus))),
+            held=self._holds_back(local, survey.alarm),
+        )
+        step_s = min(filter(None, (process.usual_step_s for process in processes)), default=0)
+        if step_s <= 0 or any((process.report.world_size or 1) == 1 for process in processes):
+            return share
+        chosen = options.steps is not None or options.duration_s is not None
+        start_step = orders.start_step(processes, chosen, time.monotonic())
+        return replace(share, start_step=start_step, step_s=step_s)
+
+    def _holds_back(self, local: LocalJob, alarm: Alarm | None) -> str | None:
+        if alarm:
+            return self._alerts.holds_back(local, alarm)
+        return local.capturing and f"capture {local.capturing} is under way"
+
+    async def _order(self, request: web.Request) -> web.Response:
+        order = await read_json(request, Order)
+        if not (local := self._state.registry.jobs.get(order.job_id)):
+            raise Refusal(404, "the job has left it")
+        if held := self._holds_back(local, order.alarm):
+            raise Refusal(409, held)
+        reason = reason_for(order.alarm)
+        if order.nodes > 1:
+            reason += f"; this is one of the job's {counted(order.nodes, 'node')}"
+        if order.alarm:
+            capture_id = self._alerts.capture(local, order.alarm, reason, order.options)
+        else:
+            start = self._state.captures.start
+            capture_id = start(local, local.processes, "manual", reason, order.options)
+        if order.nodes > 1:
+            self._webhook.parts.add(capture_id)
+        return json_response(capture_id, 202)
+
+    async def _summary(self, request: web.Request) -> web.Response:
+        """Answers within `POLL_S` either way, so that the asker can tell slow from dead."""
+        captures, capture_id = self._state.captures, request.match_info["id"]
+        if captures.is_under_way(capture_id):
+            done, _ = await asyncio.wait([captures.wait(capture_id)], timeout=POLL_S)
+            if not done:
+                return web.Response(status=204)
+        capture = await named_capture(self._control, request)
+        if capture.state != "done":
+            raise Refusal(409, f"its capture failed: {capture.reason}")
+        path = await self._control.file(capture.id, ANALYSIS_FILE)
+        return web.Response(body=await asyncio.to_thread(_summarize, capture, path))
+
+    async def _join(self, request: web.Request) -> web.Response:
+        own, now = await named_capture(self._control, request), time.time()
+        capture = Capture(
+            new_id(now), own.trigger, "recording", own.reason, now, own.job, own.pids, own.node
+        )
+        storage = self._state.storage
+        try:
+            await storage.change(lambda store: store.save(capture))
+            await self._receive(request, capture.id)
+            capture = await self._combine(capture)
+        except UnderrunError as error:
+            reason = f"Joining the nodes' captures failed: {str(error).rstrip('.')}."
+            capture = replace(capture, state="failed", reason=reason)
+        await storage.change(lambda store: store.save(capture))
+        self._webhook.tell(capture)
+        return json_response(capture)
+
+    async def _receive(self, request: web.Request, capture_id: str) -> None:
+        """Straight to the disk, as a large job's summaries would not fit in the daemon."""
+        storage, deadline = self._state.storage, asyncio.get_running_loop().time()
+        writer = await storage.change(lambda store: store.writer(capture_id, JOINING_FILE))
+        try:
+            while chunk := await read_chunk(
+                request, MAX_JOINING_BYTES, deadline + JOINING_TIMEOUT_S
+            ):
+                await storage.change(lambda _: writer.write(chunk))
+            await storage.change(lambda _: writer.commit())
+        finally:
+            writer.abort()
+
+    async def _combine(self, capture: Capture) -> Capture:
+        directory = await self._state.storage.do(lambda store: store.directory(capture.id))
+        command = (sys.executable, "-m", "underrun.daemon.join", str(directory.absolute()))
+        async with self._joining:
+            record = msgspec.json.encode(capture)
+            output = await run_child(*command, stdin=record, timeout_s=ANALYSIS_TIMEOUT_S)
+        return msgspec.json.decode(output, type=Capture)
+
+    async def _conclude(self, request: web.Request) -> web.Response:
+        conclusion = await read_json(request, Conclusion)
+        if local := self._state.registry.jobs.get(conclusion.job_id):
+            local.explain(conclusion.cause)
+        return web.Response(status=204)
+
+
+def _summarize(capture: Capture, path: Path) -> bytes:
+    """A gzipped `Summary`. Fields are passed on undecoded, which costs the daemon no memory."""
+    try:
+        analysis = _without_timelines(gzip.decompress(path.read_bytes()))
+    except (OSError, EOFError, ValueError) as error:
+        raise UnderrunError(f"its analysis cannot be read: {error}") from error
+    return gzip.compress(msgspec.json.encode({"capture": capture, "analysis": analysis}))
+
+
+def _without_timelines(analysis: bytes | msgspec.Raw) -> dict[str, object]:
+    fields = msgspec.json.decode(analysis, type=_Fields)
+    fields.pop("timeline", None)
+    if "ranks" not in fields:
+        return {**fields}
+    ranks = msgspec.json.decode(fields["ranks"], type=list[msgspec.Raw])
+    return {**fields, "ranks": [_without_timelines(rank) for rank in ranks]}

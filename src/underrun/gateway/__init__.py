@@ -1,0 +1,1 @@
+"""Alerts in, captures across nodes out. It keeps no state: the daemons remember."""

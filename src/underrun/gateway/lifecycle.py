@@ -1,0 +1,67 @@
+"""Starts the gateway, has it read its tokens again on SIGHUP, and stops it."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+
+from underrun import __version__, systemd
+from underrun.errors import UnderrunError, UsageError
+from underrun.gateway.directory import link_to_prometheus
+from underrun.gateway.link import Link
+from underrun.gateway.routes import Routes
+from underrun.settings.gateway import GatewaySettings
+from underrun.web.server import Server
+
+log = logging.getLogger(__name__)
+
+GRACE_S = 20.0
+"""For captures under way to be joined. Kubernetes allows 30 s by default."""
+
+
+def check(settings: GatewaySettings) -> tuple[Server, Link, Link]:
+    """Reads the files that the settings name. The links are to the daemons and to Prometheus."""
+    needs = {
+        "prometheus.url or daemons.hosts": settings.prometheus.url or settings.daemons.hosts,
+        "daemons.token_file, with the daemons' control token": settings.daemons.token_file,
+        "auth.control_token_file, with a token for its callers": settings.auth.control_token_file,
+    }
+    if missing := [what for what, given in needs.items() if not given]:
+        raise UsageError(f"The gateway's settings need {'; and '.join(missing)}.")
+    server = Server(settings.auth, settings.tls)
+    return server, Link.to(settings.daemons), link_to_prometheus(settings)
+
+
+async def serve(settings: GatewaySettings) -> None:
+    server, daemons, prometheus = check(settings)
+
+    def reload() -> None:
+        try:
+            _, new_daemons, new_prometheus = check(settings)
+            server.reload(settings.auth)
+        except UnderrunError as error:
+            log.error("The old tokens stay. %s", error)
+            return
+        daemons.credentials, prometheus.credentials = (
+            new_daemons.credentials,
+            new_prometheus.credentials,
+        )
+        log.info("Reloaded the tokens and certificates")
+
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stopping.set)
+    loop.add_signal_handler(signal.SIGHUP, reload)
+    routes = Routes(settings, daemons, prometheus)
+    async with daemons, prometheus, contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(server.close)
+        address = await server.listen(settings.listen, routes.all())
+        log.info("The gateway of underrun %s listens on %s", __version__, address)
+        watchdog = asyncio.create_task(systemd.feed_watchdog(lambda: True))
+        stack.callback(watchdog.cancel)
+        systemd.notify("READY=1")
+        await stopping.wait()
+        systemd.notify("STOPPING=1")
+        if routes.under_way:
+            await asyncio.wait(routes.under_way, timeout=GRACE_S)
+    log.info("Stopped")

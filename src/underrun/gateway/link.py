@@ -1,0 +1,129 @@
+"""Requests to a daemon, a gateway or Prometheus, with failures in plain words."""
+
+import asyncio
+import io
+import os
+import resource
+import socket
+import ssl
+from pathlib import Path
+from typing import TypeVar
+
+import aiohttp
+import msgspec
+
+from underrun.errors import UnderrunError
+from underrun.settings import read_token
+from underrun.settings.gateway import Daemons
+from underrun.text import duration, printable, size
+from underrun.web import tls
+
+T = TypeVar("T")
+
+MAX_ANSWER_BYTES = 16 * 2**20
+MAX_REASON_CHARACTERS = 1000
+
+
+class Failure(UnderrunError):
+    """A clause to follow the name of whoever was asked. `status` is `None` without an answer."""
+
+    def __init__(self, reason: str, status: int | None = None) -> None:
+        super().__init__(printable(reason[:MAX_REASON_CHARACTERS]).rstrip("."))
+        self.status = status
+
+
+class _Error(msgspec.Struct):
+    error: str
+
+
+class Link:
+    """Making one reads its files, and raises `UsageError`. It connects inside `async with`."""
+
+    def __init__(
+        self,
+        token_file: Path | None,
+        context: ssl.SSLContext,
+        timeout_s: float,
+        max_bytes: int = MAX_ANSWER_BYTES,
+    ) -> None:
+        self.timeout_s = timeout_s
+        headers = {"Authorization": f"Bearer {read_token(token_file)}"} if token_file else {}
+        self.credentials = headers, context
+        self._max_bytes = max_bytes
+
+    @classmethod
+    def to(cls, daemons: Daemons) -> "Link":
+        context = tls.for_client(daemons.ca_file, daemons.cert_file, daemons.key_file)
+        return cls(daemons.token_file, context, daemons.timeout_s)
+
+    async def __aenter__(self) -> "Link":
+        # Every node of a job is asked at once, each over a connection of its own.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def ask(self, url: str, answer: type[T], body: object = None, extra_s: float = 0) -> T:
+        """Posts the `body` if there is one, as JSON unless it is bytes."""
+        data = await self.fetch(url, body, extra_s)
+        try:
+            return msgspec.json.decode(data, type=answer)
+        except (ValueError, RecursionError) as error:
+            raise Failure(f"gave a strange answer: {error}", 200) from None
+
+    async def fetch(self, url: str, body: object = None, extra_s: float = 0) -> bytes:
+        timeout_s = self.timeout_s + extra_s
+        try:
+            status, data = await asyncio.wait_for(self._exchange(url, body), timeout_s)
+        except asyncio.TimeoutError:
+            raise Failure(f"did not answer in {duration(timeout_s)}") from None
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise Failure(f"did not answer: {_cause(error)}") from None
+        if status < 300:
+            return data
+        try:
+            reason = msgspec.json.decode(data, type=_Error).error
+        except (ValueError, RecursionError):
+            reason = f"answered with HTTP status {status}"
+        raise Failure(reason, status)
+
+    async def _exchange(self, url: str, body: object) -> tuple[int, bytes]:
+        method, data = "GET", None
+        if body is not None:
+            method, data = "POST", body if isinstance(body, bytes) else msgspec.json.encode(body)
+        headers, context = self.credentials
+        # Following a redirect would contact an address that nobody listed.
+        async with self._session.request(
+            method,
+            url,
+            data=io.BytesIO(data) if data and len(data) > 2**20 else data,
+            headers=headers,
+            ssl=context,
+            allow_redirects=False,
+        ) as response:
+            answer = bytearray()
+            async for chunk in response.content.iter_any():
+                answer += chunk
+                if len(answer) > self._max_bytes:
+                    raise Failure(f"answered with over {size(self._max_bytes)}", response.status)
+            return response.status, bytes(answer)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        detail = getattr(error.certificate_error, "verify_message", "")
+        return f"its certificate is not trusted: {detail}"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "the TLS handshake failed. Does it serve HTTPS?"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        if isinstance(error.os_error, socket.gaierror):
+            return "its name is unknown"
+        return os.strerror(error.errno).lower() if error.errno else "no connection could be made"
+    return "it closed the connection. Does it need HTTPS, or a client certificate?"

@@ -1,0 +1,28 @@
+"""What `underrun capture` does for a job that spans nodes."""
+
+from underrun.errors import UnderrunError
+from underrun.gateway.job import JOINING_S, MAX_WAIT_S, JobCapture
+from underrun.gateway.link import Failure, Link
+from underrun.records.captures import Capture
+from underrun.records.cluster import CaptureRequest
+from underrun.records.messages import CaptureOptions
+from underrun.settings.gateway import Daemons
+
+
+async def on_hosts(daemons: Daemons, job_id: str, options: CaptureOptions) -> list[Capture]:
+    async with Link.to(daemons) as link:
+        job = JobCapture(link, job_id, options)
+        await job.start(daemons.urls)
+        return [await job.finish()]
+
+
+async def through_gateway(url: str, access: Daemons, request: CaptureRequest) -> list[Capture]:
+    async with Link.to(access) as link:
+        try:
+            await link.fetch(f"{url}/-/ready")  # The next request may take long.
+            route = f"{url}/api/v1/captures"
+            return await link.ask(route, list[Capture], request, MAX_WAIT_S + JOINING_S)
+        except Failure as failure:
+            if failure.status is None:
+                raise UnderrunError(f"The gateway at {url} {failure}.") from None
+            raise UnderrunError(f"The gateway: {failure}.") from None

@@ -1,0 +1,155 @@
+"""The gateway's routes. `docs/gateway.md` describes them."""
+
+import asyncio
+import logging
+from collections import defaultdict
+
+from aiohttp import web
+
+from underrun.gateway.directory import Directory, is_index
+from underrun.gateway.job import JobCapture
+from underrun.gateway.link import Failure, Link
+from underrun.records.captures import Capture
+from underrun.records.cluster import CaptureRequest, Outcome, Share, Survey
+from underrun.records.messages import CaptureOptions, Target
+from underrun.settings.gateway import GatewaySettings
+from underrun.text import printable
+from underrun.web import alerts
+from underrun.web.server import Refusal, json_response, read_json
+
+log = logging.getLogger(__name__)
+
+MAX_ALERTS_BYTES = 8 * 2**20
+"""About 10,000 alerts, one for each GPU of a large cluster."""
+LOOKUPS_AT_ONCE = 16
+MAX_UNDER_WAY = 256
+"""Jobs that are being captured at once."""
+
+
+class Lookup:
+    """Serves one request, during which each daemon is asked for its jobs once."""
+
+    def __init__(self, directory: Directory, daemons: Link) -> None:
+        self.directory, self._daemons = directory, daemons
+        self._shares: dict[str, asyncio.Task[list[Share]]] = {}
+
+    async def jobs(self, target: Target, instance: str | None = None) -> list[str]:
+        """Their ids. Raises `Refusal` if there are none."""
+        if target.job is not None:
+            return [target.job]
+        urls = await self.directory.locate(target, instance)
+        if is_index(target) and len(urls) > 1:
+            raise Refusal(400, f"Many nodes have a GPU {target.gpu}. Name it by its UUID.")
+        answers = await asyncio.gather(*map(self.shares, urls), return_exceptions=True)
+        shares = [share for answer in answers if isinstance(answer, list) for share in answer]
+        if found := [share.job_id for share in shares if target.gpu in share.gpus]:
+            return found
+        if answers and all(isinstance(answer, Failure) for answer in answers):
+            raise Refusal(502, f"{urls[0]}: {answers[0]}.")
+        raise Refusal(404, printable(f"No registered process was found on GPU {target.gpu}."))
+
+    def shares(self, url: str) -> "asyncio.Task[list[Share]]":
+        if url not in self._shares:
+            survey = self._daemons.ask(f"{url}/api/v1/shares/survey", list[Share], Survey())
+            self._shares[url] = asyncio.create_task(survey)
+        return self._shares[url]
+
+
+class Routes:
+    def __init__(self, settings: GatewaySettings, daemons: Link, prometheus: Link) -> None:
+        self.under_way: set[asyncio.Task[Capture]] = set()
+        self._settings, self._daemons, self._prometheus = settings, daemons, prometheus
+        self._slots = asyncio.Semaphore(LOOKUPS_AT_ONCE)
+
+    def all(self) -> list[web.RouteDef]:
+        return [
+            web.get("/-/healthy", self._health),
+            web.get("/-/ready", self._health),
+            web.get("/api/v1/daemons", self._locate),
+            web.post("/api/v1/captures", self._capture),
+            web.post("/api/v1/alerts", self._alert),
+        ]
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response(text="OK\n")
+
+    async def _locate(self, request: web.Request) -> web.Response:
+        target = Target(job=request.query.get("job_id"), gpu=request.query.get("gpu"))
+        if bool(target.job) == bool(target.gpu):
+            raise Refusal(400, "Give one of job_id and gpu.")
+        return json_response(await self._lookup().directory.locate(target))
+
+    async def _capture(self, request: web.Request) -> web.Response:
+        wanted, lookup = await read_json(request, CaptureRequest), self._lookup()
+        if wanted.pid is not None:
+            raise Refusal(400, "A pid means something only on its node. Give job_id or gpu.")
+        jobs = [
+            JobCapture(self._daemons, id_, wanted.options)
+            for id_ in await lookup.jobs(wanted.target)
+        ]
+        started = await asyncio.gather(*(self._start(job, lookup) for job in jobs))
+        return json_response(await asyncio.gather(*(asyncio.shield(task) for _, task in started)))
+
+    async def _alert(self, request: web.Request) -> web.Response:
+        """Answers once the captures have begun, as Alertmanager does not wait long."""
+        notification = await read_json(request, alerts.Notification, MAX_ALERTS_BYTES)
+        (aimed, outcomes), lookup = notification.sort(), self._lookup()
+        by_job: dict[str, list[alerts.Alert]] = defaultdict(list)
+        troubles: list[Refusal] = []
+
+        def pass_over(name: str, job_id: str | None, refusal: Refusal) -> None:
+            outcomes.append(Outcome(name, job_id, reason=str(refusal)))
+            if refusal.status >= 500:
+                troubles.append(refusal)
+
+        async def aim(target: Target, alert: alerts.Alert) -> None:
+            instance = alert.labels.get("instance") if is_index(target) else None
+            try:
+                async with self._slots:
+                    for job_id in await lookup.jobs(target, instance):
+                        by_job[job_id].append(alert)
+            except Refusal as refusal:
+                pass_over(alert.name, None, refusal)
+
+        async def fire(job_id: str, some: list[alerts.Alert]) -> None:
+            alarm = alerts.alarm(some)
+            try:
+                job = JobCapture(self._daemons, job_id, CaptureOptions(), alarm)
+                outcomes.append(Outcome(alarm.name, job_id, (await self._start(job, lookup))[0]))
+            except Refusal as refusal:
+                pass_over(alarm.name, job_id, refusal)
+
+        await asyncio.gather(*(aim(target, one) for target, some in aimed.items() for one in some))
+        await asyncio.gather(*(fire(job_id, some) for job_id, some in by_job.items()))
+        return alerts.answer(outcomes, try_again=bool(troubles))
+
+    def _lookup(self) -> Lookup:
+        return Lookup(Directory(self._settings, self._prometheus), self._daemons)
+
+    async def _start(self, job: JobCapture, lookup: Lookup) -> "tuple[str, asyncio.Task[Capture]]":
+        """The capture goes on whether or not anybody waits for it."""
+        async with self._slots:
+            if len(self.under_way) >= MAX_UNDER_WAY:
+                raise Refusal(503, f"{MAX_UNDER_WAY} jobs are being captured. Try again later.")
+            if not (urls := await lookup.directory.locate(Target(job=job.job_id))):
+                job_id = printable(job.job_id)
+                raise Refusal(404, f"Prometheus knows no daemon with job {job_id}. Check its id.")
+            first_id = await job.start(urls)
+        log.info("Capturing job %s", printable(job.job_id))
+        task = asyncio.create_task(job.finish())
+        self.under_way.add(task)
+        task.add_done_callback(self._conclude)
+        return first_id, task
+
+    def _conclude(self, task: "asyncio.Task[Capture]") -> None:
+        self.under_way.remove(task)
+        if task.cancelled():
+            return
+        if error := task.exception():
+            log.warning("%s", error, exc_info=None if isinstance(error, Refusal) else error)
+            return
+        capture = task.result()
+        outcome = capture.verdict.cause if capture.verdict else capture.reason
+        log.info(
+            printable(f"Capture {capture.id} of job {capture.job.id} on {capture.node}: {outcome}")
+        )

@@ -1,0 +1,122 @@
+"""The bodies of the HTTP API, and what a gateway and the daemons of a job say to each other."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from msgspec import Meta
+
+from underrun.records import Record
+from underrun.records.analysis import Analysis
+from underrun.records.captures import Capture, CapturedNode, Cause
+from underrun.records.messages import CaptureOptions, Count, Name, Target
+
+MAX_ALERT_KEYS = 256
+"""Of one job, in one notification."""
+POLL_S = 5.0
+"""How long a daemon holds a request for a summary that is not ready."""
+JOINING_FILE = "joining.msgpack"
+"""In the directory of a job's capture, until it has been joined."""
+_MOST_DESCRIBED = 5
+
+
+class CaptureRequest(CaptureOptions, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    job_id: Name | None = None
+    gpu: Name | Count | None = None
+    pid: Count | None = None
+
+    def __post_init__(self) -> None:
+        if (self.job_id, self.gpu, self.pid).count(None) != 2:
+            raise ValueError("give one of job_id, gpu and pid")
+
+    @property
+    def target(self) -> Target:
+        return Target(self.pid, self.job_id, None if self.gpu is None else str(self.gpu))
+
+    @property
+    def options(self) -> CaptureOptions:
+        return CaptureOptions(*(getattr(self, name) for name in CaptureOptions.__struct_fields__))
+
+
+class Outcome(Record, frozen=True):
+    """What became of an alert: a capture, or the reason for none."""
+
+    alert: str
+    job_id: str | None = None
+    capture_id: str | None = None
+    reason: str | None = None
+
+
+class Alarm(Record, frozen=True):
+    """The firing alerts of one job."""
+
+    name: Name
+    keys: Annotated[tuple[Name, ...], Meta(max_length=MAX_ALERT_KEYS)]
+    """One for each firing, by which its repeats are known."""
+
+
+def describe(nodes: Sequence[CapturedNode]) -> str:
+    """Nodes that gave nothing, each with why."""
+    named = [f"{node.name or node.address} ({node.note})" for node in nodes[:_MOST_DESCRIBED]]
+    more = f" and {len(nodes) - len(named):,} more" if len(nodes) > len(named) else ""
+    return ", ".join(named) + more
+
+
+def reason_for(alarm: Alarm | None) -> str:
+    return f"alert {alarm.name} fires" if alarm else "asked for by an administrator"
+
+
+class Survey(Record, frozen=True):
+    """Asks a daemon for its `Share` of a job, or of every job."""
+
+    job_id: Name | None = None
+    options: CaptureOptions = CaptureOptions()
+    alarm: Alarm | None = None
+
+
+class Share(Record, frozen=True):
+    """The part of a job that runs on one node."""
+
+    job_id: Name
+    node: Name
+    ranks: tuple[Count, ...] = ()
+    gpus: tuple[Name, ...] = ()
+    """Every name that its GPUs go by: UUIDs and indexes."""
+    start_step: Count | None = None
+    """A step that its ranks can still begin with. `None` unless they step with other ranks."""
+    step_s: Annotated[float, Meta(gt=0)] | None = None
+    held: str | None = None
+    """Why it may not be captured now."""
+
+
+class Order(Record, frozen=True):
+    """Has a daemon start to capture its share."""
+
+    job_id: Name
+    options: CaptureOptions = CaptureOptions()
+    alarm: Alarm | None = None
+    nodes: Count = 1
+    """With more than one, a `Joining` follows."""
+
+
+class Summary(Record, frozen=True):
+    """What a node found in its own ranks."""
+
+    capture: Capture
+    analysis: Analysis
+    """Without timelines."""
+
+
+class Joining(Record, frozen=True):
+    """What one daemon joins into the job's capture. It travels as MessagePack."""
+
+    alarm: Alarm | None
+    nodes: tuple[CapturedNode, ...]
+    summaries: dict[str, bytes]
+    """By the node's address: a `Summary` as gzipped JSON, which the gateway does not open."""
+
+
+class Conclusion(Record, frozen=True):
+    """Tells a node the job's cause, which its own ranks may not show."""
+
+    job_id: Name
+    cause: Cause
