@@ -45,14 +45,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Job {{ $labels.job_id }} holds {{ $value }} GPU(s) with no process on them.
-      # A job that the scheduler has suspended does not hang.
+      # Ranks wait while one of them validates or saves, and a suspended job does not hang.
       - alert: UnderrunJobHangs
         expr: |
-          max by (job_id) (
-            underrun_process_stalled_seconds > 900
+          min by (job_id) (
+            underrun_process_stalled_seconds
             unless on (instance, job_id, rank) underrun_process_stopped == 1
           )
           * on (job_id) group_left (user, account, job_namespace) job_id:underrun_info:group
+          > 900
         for: 2m
         labels: {severity: warning}
         annotations:

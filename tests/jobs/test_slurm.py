@@ -64,3 +64,16 @@ def test_allocations_last_from_the_prolog_to_the_epilog(node):
     assert asyncio.run(node.resolver().allocations()) == [(job, 0), (job, UUID)]
     (node.prologs / "42").unlink()
     assert asyncio.run(node.resolver().allocations()) == []
+
+
+def test_slurms_numbers_count_the_devices_that_slurmd_lists(node):
+    lines = [
+        "Name=gpu Type=a100 Count=1 Index=3 ID=7696487 File=/dev/nvidia3 Cores=0-15 Links=-1,0",
+        "Name=shard Type=(null) Count=8 Index=3 ID=1 File=/dev/nvidia3 (null)",
+        "Name=gpu Type=1g Count=1 Index=9 ID=7 File=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap9",
+        "Name=gpu Type=(null) Count=3 Index=1 ID=7696487 File=/dev/nvidia[1,6-7] (null)",
+        "Name=gpu Type=(null) Count=2 Index=5 ID=7696487 File=/dev/nvidia4,/dev/nvidia5 (null)",
+    ]
+    prolog(node, "gres", "".join(f"slurmd: Gres {line}\n" for line in lines))
+    prolog(node, "42", "SLURM_JOB_UID=70001\nGPUS=0,1,2,4,6,7")
+    assert [device for _, device in asyncio.run(node.resolver().allocations())] == [3, 1, 7, 5]

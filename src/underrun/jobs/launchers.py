@@ -38,10 +38,10 @@ def _job(peer: Peer, kind: Literal["launcher", "process"], *marks: object) -> Jo
 
 
 def _spans_nodes(claims: Mapping[str, str]) -> bool:
+    """Ranks that were started by hand do not say how many are local, so they may."""
     try:
-        return "MASTER_ADDR" in claims and int(claims["WORLD_SIZE"]) > int(
-            claims["LOCAL_WORLD_SIZE"]
-        )
+        local = int(claims.get("LOCAL_WORLD_SIZE", 1))
+        return "MASTER_ADDR" in claims and int(claims["WORLD_SIZE"]) > local
     except (KeyError, ValueError):
         return False
 

@@ -8,11 +8,11 @@ file, and only they may be able to write to it. It holds `NAME=value` lines, unq
     SLURM_JOB_ACCOUNT=vision
     SLURM_ARRAY_JOB_ID=4240
     SLURM_ARRAY_TASK_ID=2
-    GPUS=/dev/nvidia2,GPU-5f3c9e1a-0c5d-4e0b-9a53-7b1d2c3e4f50
+    GPUS=2,MIG-5f3c9e1a-0c5d-4e0b-9a53-7b1d2c3e4f50
 
-Only `SLURM_JOB_UID` is required, and other names are ignored. `GPUS` lists device files or UUIDs.
-A bare number is ignored: those of `SLURM_JOB_GPUS` count the node's `gres.conf` entries, which
-need match neither NVML's indexes nor the minor numbers, so the prolog has to translate them.
+Only `SLURM_JOB_UID` is required, and other names and empty values are ignored. `GPUS` lists UUIDs,
+device files or Slurm's own numbers. Those need match neither NVML's indexes nor the minor numbers:
+they count the devices in the file `gres`, where the prolog keeps the output of `slurmd -G`.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ import stat
 from collections.abc import Mapping
 from pathlib import Path
 
-from underrun.jobs.devices import parse_device
+from underrun.jobs.devices import parse_device, parse_gres
 from underrun.jobs.proc import Process, ancestors, command, read
 from underrun.jobs.users import user_name, user_tag
 from underrun.records.jobs import Job, Peer
@@ -60,11 +60,13 @@ class Slurm:
         with contextlib.suppress(OSError):
             names = os.listdir(self._directory) if self._directory else []
         found: list[tuple[Job, int | str]] = []
+        numbered = parse_gres(self._read("gres"))
         for number in sorted(filter(_NUMBER.fullmatch, names)):
             details = self._prolog(number)
             if uid := _matching(_NUMBER, details.get("SLURM_JOB_UID")):
                 job = _job(number, f"uid:{int(uid)}", int(uid), details)
-                devices = dict.fromkeys(map(parse_device, details.get("GPUS", "").split(",")))
+                gpus = details.get("GPUS", "").split(",")
+                devices = dict.fromkeys(numbered.get(gpu, parse_device(gpu)) for gpu in gpus)
                 found += [(job, device) for device in devices if device is not None]
         return found
 
@@ -77,10 +79,13 @@ class Slurm:
         return None
 
     def _prolog(self, number: str) -> dict[str, str]:
-        if self._directory is None or not _is_trusted(self._directory / number):
-            return {}
-        lines = (line.partition("=") for line in read(self._directory, number).splitlines())
-        return {name.strip(): value.strip() for name, _, value in lines}
+        lines = (line.partition("=") for line in self._read(number).splitlines())
+        return {name.strip(): value.strip() for name, _, value in lines if value.strip()}
+
+    def _read(self, name: str) -> str:
+        if self._directory is None or not _is_trusted(self._directory / name):
+            return ""
+        return read(self._directory, name)
 
 
 def _job(job_id: str, owner: str, uid: int, details: Mapping[str, str]) -> Job:

@@ -1,0 +1,35 @@
+{{- define "underrun.name" -}}
+{{ contains "underrun" .Release.Name | ternary .Release.Name (print .Release.Name "-underrun") | trunc 52 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "underrun.labels" -}}
+app.kubernetes.io/name: underrun
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "underrun.image" -}}
+{{ required "Set image.repository to an image built from deploy/Dockerfile." .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{- define "underrun.secret" -}}
+{{ .Values.existingSecret | default (include "underrun.name" .) }}
+{{- end }}
+
+{{/* The volume for /etc/underrun. */}}
+{{- define "underrun.settingsVolume" -}}
+name: settings
+projected:
+  sources:
+    - configMap: {name: {{ include "underrun.name" . }}}
+    - secret: {name: {{ include "underrun.secret" . | quote }}}
+{{- end }}
+
+{{- define "underrun.probes" -}}
+readinessProbe:
+  httpGet: {path: /-/ready, port: http}
+  timeoutSeconds: 5
+livenessProbe:
+  httpGet: {path: /-/healthy, port: http}
+  timeoutSeconds: 5
+  failureThreshold: 6
+{{- end }}

@@ -1,0 +1,24 @@
+{{- range list "listen" "socket" "data_dir" "auth" "tls" }}
+{{- if hasKey $.Values.daemon.settings . }}
+{{- fail (printf "The chart decides `%s`. Remove it from daemon.settings." .) }}
+{{- end }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "underrun.name" . }}
+  labels: {{- include "underrun.labels" . | nindent 4 }}
+data:
+  underrun.yaml: |
+    listen: 0.0.0.0:{{ .Values.daemon.port }}
+    socket: /run/underrun/underrun.sock
+    data_dir: /var/lib/underrun
+    auth: {control_token_file: control.token, read_token_file: read.token}
+    {{- with .Values.daemon.settings }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+  gateway.yaml: |
+    listen: 0.0.0.0:19401
+    prometheus: {url: {{ .Values.gateway.prometheusUrl | quote }}}
+    daemons: {token_file: control.token}
+    auth: {control_token_file: control.token, read_token_file: read.token}

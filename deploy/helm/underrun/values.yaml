@@ -1,0 +1,53 @@
+image:
+  # Required. No image is published: build deploy/Dockerfile and push it to your registry.
+  repository: ""
+  tag: "" # The chart's appVersion by default.
+  pullSecrets: []
+
+# A Secret with the keys control.token and read.token. Without one the chart makes its own, and
+# keeps it across upgrades. Tools that only render the chart, such as Argo CD, need this set.
+existingSecret: ""
+
+daemon:
+  # Any key of docs/settings.md, apart from listen, socket, data_dir, auth and tls.
+  settings: {}
+  # On the node's own network.
+  port: 19400
+  # Where the node keeps captures.
+  dataDir: /var/lib/underrun
+  kubeletDir: /var/lib/kubelet
+  # Lets py-spy read the stacks of a process that hangs with the GIL held. The price: the daemon
+  # can then read the memory and files of other pods.
+  ptrace: false
+  # Set this, usually to nvidia, unless NVIDIA's runtime is the nodes' default.
+  runtimeClassName: ""
+  priorityClassName: ""
+  # NVIDIA's GPU Operator sets this label. Set it to null to choose nodes in another way.
+  nodeSelector:
+    nvidia.com/gpu.present: "true"
+  tolerations:
+    - {operator: Exists, effect: NoSchedule}
+  # Two analyses may run at once, each within 2 GiB.
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {cpu: "2", memory: 5Gi}
+
+gateway:
+  enabled: true
+  prometheusUrl: http://prometheus-operated.monitoring.svc:9090
+  resources:
+    requests: {cpu: 10m, memory: 128Mi}
+    limits: {memory: 2Gi}
+
+# A PodMonitor and a PrometheusRule, which need the Prometheus Operator.
+monitoring:
+  enabled: true
+  # What your Prometheus selects them by, such as {release: kube-prometheus-stack}.
+  labels: {}
+  interval: 15s
+
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboards:
+  enabled: true
+  labels:
+    grafana_dashboard: "1"

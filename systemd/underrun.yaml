@@ -1,0 +1,8 @@
+# The daemon's settings, for /etc/underrun. docs/settings.md lists every key.
+listen: 0.0.0.0:19400
+auth:
+  control_token_file: control.token
+  read_token_file: read.token
+
+# To see what would be captured before anything is:
+# triggers: {observe_only: true}

@@ -1,0 +1,158 @@
+"""The Helm chart, installed on a real Kubernetes API server. No pod runs there."""
+
+import asyncio
+import base64
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from harness import underrun
+from kube import running_cluster
+from support import require_program, wait_until
+from underrun import __version__
+from underrun.jobs import kubernetes
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "deploy/helm/underrun"
+IMAGE = "--set=image.repository=registry.invalid/underrun"
+OTHER_VALUES = {
+    "image": {"tag": 7, "pullSecrets": [{"name": "registry"}]},
+    "existingSecret": "tokens",
+    "daemon": {
+        "ptrace": True,
+        "port": 9400,
+        "runtimeClassName": "nvidia",
+        "priorityClassName": "system-node-critical",
+        "nodeSelector": {"nvidia.com/gpu.present": None, "pool": "gpu"},
+    },
+    "gateway": {"enabled": False},
+    "monitoring": {"enabled": False},
+    "dashboards": {"enabled": False},
+}
+
+
+def helm(*arguments, stdin=None):
+    command = [require_program("helm"), *arguments]
+    return subprocess.run(command, input=stdin, capture_output=True, text=True)
+
+
+def install(cluster):
+    where = (f"--kubeconfig={cluster.kubeconfig}", "--namespace=underrun", "--create-namespace")
+    settings = "--set=daemon.settings.triggers.low_utilization.below=30%"
+    result = helm("upgrade", "--install", "underrun", CHART, IMAGE, settings, *where)
+    assert result.returncode == 0, result.stderr
+
+
+def get(cluster, kind, name="underrun"):
+    return json.loads(cluster.kubectl("get", kind, name, "--namespace=underrun", "-ojson"))
+
+
+def definition(kind):
+    """Stands in for one of the Prometheus Operator's, and accepts any content."""
+    plural, group = f"{kind.lower()}s", "monitoring.coreos.com"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+        },
+    }
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    require_program("helm")
+    with running_cluster(tmp_path_factory.mktemp("cluster")) as running:
+        for kind in ("PodMonitor", "PrometheusRule"):
+            running.create(definition(kind))
+        running.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        install(running)
+        yield running
+
+
+@pytest.mark.parametrize("values", [{}, OTHER_VALUES], ids=["defaults", "others"])
+def test_the_server_knows_every_field(cluster, values):
+    rendered = helm("template", "ml", CHART, IMAGE, "--values=-", stdin=json.dumps(values))
+    assert rendered.returncode == 0, rendered.stderr
+    strictly = ("create", "--dry-run=server", "--validate=strict", "-f-")
+    assert "daemonset.apps/ml-underrun" in cluster.kubectl(*strictly, stdin=rendered.stdout)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("ds", "underrun"), ("deploy", "underrun-gateway")])
+def test_a_container_accepts_its_arguments_and_settings(cluster, kind, name, tmp_path):
+    for file, text in get(cluster, "configmap")["data"].items():
+        (tmp_path / file).write_text(text)
+    for file, encoded in get(cluster, "secret")["data"].items():
+        (tmp_path / file).write_bytes(base64.b64decode(encoded))
+    (container,) = get(cluster, kind, name)["spec"]["template"]["spec"]["containers"]
+    assert container["image"].endswith(f":{__version__}")
+    arguments = [word.replace("/etc/underrun", str(tmp_path)) for word in container["args"]]
+    result = underrun(*arguments, "--check")
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_tokens_outlive_an_upgrade(cluster):
+    before = get(cluster, "secret")["data"]
+    install(cluster)
+    assert get(cluster, "secret")["data"] == before and len(set(before.values())) == 2
+
+
+def test_it_carries_the_shipped_rules_and_dashboards(cluster):
+    rules = yaml.safe_load((ROOT / "deploy/prometheus/rules.yml").read_text())
+    assert get(cluster, "prometheusrule")["spec"] == rules
+    shipped = {f"underrun-{p.name}": p.read_text() for p in ROOT.glob("grafana/dashboards/*")}
+    assert get(cluster, "configmap", "underrun-dashboards")["data"] == shipped
+
+
+def test_the_monitor_and_the_service_select_their_own_pods(cluster):
+    daemon = get(cluster, "ds")["spec"]["template"]["metadata"]["labels"]
+    gateway = get(cluster, "deploy", "underrun-gateway")["spec"]["template"]["metadata"]["labels"]
+    assert get(cluster, "podmonitor")["spec"]["selector"]["matchLabels"] == daemon != gateway
+    assert get(cluster, "service", "underrun-gateway")["spec"]["selector"] == gateway
+
+
+def test_its_account_names_the_owner_of_the_manuals_pod(cluster, tmp_path, monkeypatch):
+    manual = (ROOT / "docs/deploy/kubernetes.md").read_text()
+    spec = yaml.safe_load(manual.partition("```yaml\n# A pod's spec")[2].partition("```")[0])
+    spec |= {"nodeName": "node1", "restartPolicy": "Never"}
+
+    def create(version, kind, name, spec, owner):
+        metadata = {"name": name, "ownerReferences": [owner | {"uid": "1", "controller": True}]}
+        manifest = {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
+        return cluster.create(manifest)["metadata"]["uid"]
+
+    cluster.kubectl("create", "serviceaccount", "default")
+    nightly = {"apiVersion": "batch/v1", "kind": "CronJob", "name": "nightly"}
+    create("batch/v1", "Job", "nightly-1", {"template": {"spec": spec}}, nightly)
+    uid = create("v1", "Pod", "nightly-1-a", spec, nightly | {"kind": "Job", "name": "nightly-1"})
+    token = tmp_path / "token"
+    token.write_text(cluster.kubectl("create", "token", "underrun", "--namespace=underrun"))
+    monkeypatch.setattr(kubernetes, "TIMEOUT_S", 60)
+
+    async def workload():
+        pods = kubernetes.Pods(kubernetes.ApiServer(cluster.url, token, cluster.ca_file, "node1"))
+        job = await pods.job(uid)
+        await pods.close()
+        return job.workload
+
+    assert wait_until(lambda: asyncio.run(workload()), "the owner") == "CronJob/nightly"
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [
+        ((), "Set image.repository"),
+        ((IMAGE, "--set=daemon.settings.listen=:1"), "Remove it from daemon.settings"),
+    ],
+)
+def test_wrong_values_are_refused_with_their_remedy(flags, remedy):
+    result = helm("template", CHART, *flags)
+    assert result.returncode and remedy in result.stderr

@@ -1,0 +1,90 @@
+"""The shipped files, each checked by the program that reads it."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from harness import underrun
+from support import require_program
+from underrun.metrics.catalogue import CATALOGUE
+
+ROOT = Path(__file__).parents[2]
+PROMETHEUS = ROOT / "deploy/prometheus"
+ALERTMANAGER = ROOT / "deploy/alertmanager/alertmanager.yml"
+UNITS = ("underrun.service", "underrun-gateway.service")
+
+
+def check(program, *arguments, **options):
+    command = [require_program(program), *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_prometheus_accepts_its_settings_and_the_rules_pass_their_tests():
+    check("promtool", "check", "config", "--lint-fatal", PROMETHEUS / "prometheus.yml")
+    check("promtool", "test", "rules", PROMETHEUS / "rules.test.yml")
+
+
+def test_the_rules_name_only_metrics_that_exist():
+    served = {m.name for groups in CATALOGUE.values() for group in groups for m in group.metrics}
+    named = set(re.findall(r"(?<!:)\bunderrun_\w+", (PROMETHEUS / "rules.yml").read_text()))
+    assert named and named <= served
+
+
+def test_every_alert_has_a_test_and_a_runbook_entry():
+    alerts = set(re.findall(r"- alert: (\w+)", (PROMETHEUS / "rules.yml").read_text()))
+    tests = yaml.safe_load((PROMETHEUS / "rules.test.yml").read_text())["tests"]
+    cases = [case for test in tests for case in test["alert_rule_test"]]
+    assert {case["alertname"] for case in cases if case.get("exp_alerts")} == alerts
+    assert set(re.findall(r"\n## (\w+)", (ROOT / "docs/runbook.md").read_text())) == alerts
+
+
+@pytest.mark.parametrize(
+    ("label", "receivers"), [("capture=true", "underrun,people"), ("severity=warning", "people")]
+)
+def test_only_alerts_that_ask_for_a_capture_reach_the_gateway(label, receivers):
+    routed = check("amtool", "config", "routes", "test", f"--config.file={ALERTMANAGER}", label)
+    assert routed.strip() == receivers
+
+
+@pytest.mark.parametrize(("command", "file"), [("serve", "underrun"), ("gateway", "gateway")])
+def test_the_example_settings_are_valid(command, file, tmp_path):
+    config = shutil.copy(ROOT / f"systemd/{file}.yaml", tmp_path)
+    for name in ("control", "read"):
+        (tmp_path / f"{name}.token").write_text(os.urandom(24).hex() + "\n")
+    result = underrun(command, "--config", config, "--check")
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.fixture(params=[*UNITS, "py-spy.conf"])
+def unit(request, tmp_path):
+    """A unit, or the daemon's with a drop-in, that names a program which exists here."""
+    names = [request.param] if request.param in UNITS else [UNITS[0], request.param]
+    text = "".join((ROOT / "systemd" / name).read_text() for name in names)
+    (tmp_path / names[0]).write_text(text.replace("=/opt/underrun/bin/underrun", "=/bin/true"))
+    return tmp_path / names[0]
+
+
+def test_a_unit_is_valid_and_scores_three_or_better(unit):
+    check("systemd-analyze", "verify", "--recursive-errors=no", unit)
+    check("systemd-analyze", "security", "--offline=true", "--threshold=30", unit)
+
+
+def test_the_scripts_pass_shellcheck():
+    check("shellcheck", ROOT / "systemd/install.sh", *ROOT.glob("deploy/slurm/*"))
+
+
+def test_compose_accepts_its_file_and_finds_what_it_mounts():
+    environment = os.environ | {"GRAFANA_PASSWORD": "secret"}
+    arguments = ("--file", ROOT / "deploy/compose.yaml", "--profile=node", "config")
+    project = json.loads(check("docker-compose", *arguments, "--format=json", env=environment))
+    volumes = [v for service in project["services"].values() for v in service["volumes"]]
+    ours = [Path(v["source"]) for v in volumes if v["source"].startswith(str(ROOT))]
+    assert len(ours) == 6 and all(path.exists() for path in ours)
