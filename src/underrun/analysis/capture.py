@@ -1,20 +1,82 @@
-"""The analysis of a stored capture."""
+"""The analysis of a stored capture: each process's trace, weighed with its history."""
 
 from pathlib import Path
 
-from underrun.analysis.files import analyze
+from msgspec.structs import replace
+
+from underrun.analysis import ranks, timeline
+from underrun.analysis.history import evidence
+from underrun.analysis.history.past import Past
+from underrun.analysis.history.weigh import weigh
+from underrun.analysis.reader import read
+from underrun.analysis.single import analyze_trace
 from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis, TraceAnalysis
-from underrun.records.captures import Capture, Verdict
+from underrun.records.captures import SURROUNDINGS_FILE, Capture, CapturedProcess, Verdict
+from underrun.records.recording import Recording, Surroundings
+from underrun.text import printable
+
+ASKED_WINDOWS_S = (15.0, 120.0, 600.0)
+"""No trigger says how far back to look. The shortest in which a stall recurs is used."""
+_NO_TRACE = TraceAnalysis(
+    Verdict("inconclusive", "The process gave no trace and no stacks.", "Capture again."),
+    (), 0.0, {}, None,
+)  # fmt: skip
 
 
 def analyze_capture(capture: Capture, directory: Path) -> Analysis:
-    traces = [directory / p.files["trace"] for p in capture.processes if "trace" in p.files]
-    if not traces:
-        verdict = Verdict("inconclusive", "The capture holds only stacks.", "Capture again.")
-        return TraceAnalysis(verdict, (), 0.0, {}, None)
-    analysis = analyze(traces)
-    ranks = (analysis,) if isinstance(analysis, TraceAnalysis) else analysis.ranks
-    if not any(rank.step_count for rank in ranks):
-        raise UnderrunError("the trace holds no whole step")
-    return analysis
+    """Raises `UnderrunError` unless some process gave a trace with a whole step, or stacks."""
+    warnings = []
+    try:
+        surroundings = evidence.read_surroundings(directory / SURROUNDINGS_FILE)
+    except UnderrunError as error:
+        surroundings = Surroundings()
+        warnings.append(f"The daemon's samples were left out: {error}.")
+    analyses = [_analyze(capture, p, directory, surroundings) for p in capture.processes]
+    if not any(a.step_count or (a.history and a.history.threads) for a in analyses):
+        flaws = dict.fromkeys(warning for a in analyses for warning in a.warnings)
+        raise UnderrunError(" ".join(("it holds no whole step and no stacks.", *flaws)))
+    useful = [a for a in analyses if a.step_count or a.history]
+    for analysis, process in zip(analyses, capture.processes, strict=True):
+        if not (analysis.step_count or analysis.history):
+            why = " ".join(analysis.warnings) or printable(f"{process.note or 'it gave nothing'}.")
+            warnings.append(f"Process {process.pid} was left out: {why}")
+    result: Analysis = useful[0] if len(useful) == 1 else ranks.combine(useful)
+    return replace(result, warnings=(*result.warnings, *warnings))
+
+
+def _analyze(
+    capture: Capture, process: CapturedProcess, directory: Path, surroundings: Surroundings
+) -> TraceAnalysis:
+    trace, recording, warnings = _NO_TRACE, None, []
+    try:
+        trace = _trace(process, directory, len(capture.processes))
+    except UnderrunError as error:
+        warnings.append(printable(f"{process.files['trace']} {error}"))
+    try:
+        if "recording" in process.files:
+            recording = evidence.read_recording(directory / process.files["recording"])
+    except UnderrunError as error:
+        warnings.append(f"{error}.")
+    if recording is None and (trace.step_count or process.pid in surroundings.silent):
+        recording = Recording(capture.created_at, 0.0, (), (), ())  # The daemon's samples remain.
+    trace = replace(trace, warnings=(*trace.warnings, *warnings))
+    if recording is None:
+        return trace
+    trace = replace(
+        trace,
+        rank=trace.rank if process.rank is None else process.rank,
+        world_size=recording.world_size or trace.world_size,
+    )
+    spans_s = (surroundings.window_s,) if surroundings.window_s else ASKED_WINDOWS_S
+    return weigh(trace, [Past(capture, process, recording, surroundings, s) for s in spans_s])
+
+
+def _trace(process: CapturedProcess, directory: Path, processes: int) -> TraceAnalysis:
+    if (name := process.files.get("trace")) is None:
+        return _NO_TRACE
+    max_spans = timeline.MAX_SPANS // min(processes, ranks.MAX_TIMELINES)
+    trace = analyze_trace(read(directory / name), name, max_spans)
+    if not trace.step_count:
+        raise UnderrunError("holds no whole step.")
+    return trace

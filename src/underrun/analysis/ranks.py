@@ -6,6 +6,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from underrun.analysis import straggler, verdict
+from underrun.analysis.history import job as histories
 from underrun.analysis.straggler import Straggler
 from underrun.analysis.wording import percent, sentences, took
 from underrun.records.analysis import JobAnalysis, Part, TraceAnalysis
@@ -20,26 +21,31 @@ MAX_TIMELINES = 8
 def combine(analyses: Sequence[TraceAnalysis]) -> JobAnalysis:
     """One analysis of the job. The ranks may come from any nodes, with or without timelines."""
     ranks = sorted(analyses, key=lambda a: (a.rank is None, a.rank or 0, a.file))
-    steps = len(straggler.common_steps(ranks)[0])
-    late = straggler.find(ranks)
-    accounts = [_account(analysis, late) for analysis in ranks]
+    # A captured process may have given only its history.
+    traced = [a for a in ranks if a.breakdown_us or not a.history] or ranks
+    steps = len(straggler.common_steps(traced)[0])
+    late = straggler.find(traced)
+    accounts = [_account(analysis, late) for analysis in traced]
     waiting = [
         account
-        for account, a in zip(accounts, ranks, strict=True)
+        for account, a in zip(accounts, traced, strict=True)
         if not late or a is not late.analysis
     ]
-    if late and verdict.main_cause(mean(waiting)) == "straggler":
-        judged = _straggler_verdict(late, len(ranks), steps)
+    if remembered := histories.judge(ranks):
+        judged = remembered
+    elif late and verdict.main_cause(mean(waiting)) == "straggler":
+        judged = _straggler_verdict(late, len(traced), steps)
     else:
-        judged = _shared_verdict(ranks, late)
+        judged = _shared_verdict(traced, late)
     drawn = sorted(ranks, key=lambda a: not (late and a is late.analysis))[:MAX_TIMELINES]
     return JobAnalysis(
-        judged,
+        histories.with_remarks(judged, ranks),
         tuple(a if any(a is d for d in drawn) else replace(a, timeline=None) for a in ranks),
         tuple(_warnings(ranks, steps)),
         dict(sorted(mean(accounts).items(), key=lambda item: (item[0] != "compute", -item[1]))),
         steps,
-        tuple(straggler.lags(ranks)),
+        tuple(straggler.lags(traced)),
+        remembered is not None,
     )
 
 
@@ -69,7 +75,7 @@ def _straggler_verdict(late: Straggler, ranks: int, steps: int) -> Verdict:
         f"Its own cause is {late.part}, which takes {took(late.excess_us)} a step more than on "
         "the others.",
         f"On rank {lag.rank}: {own.summary}" if own else None,
-        None if late.analysis.gpu else verdict.NO_GPU,
+        verdict.basis(late.analysis),
     )
     slow_compute = (
         "Check whether it gets larger batches or longer sequences than the others, and balance "
@@ -109,7 +115,7 @@ def _shared_verdict(ranks: Sequence[TraceAnalysis], late: Straggler | None) -> V
         f"the time ({percent(min(own))} to {percent(max(own))}).",
         f"Rank {late.lag.rank} is also {took(late.lag.late_us)} late a step." if late else None,
         f"On {_name(worst)}: {example.summary}",
-        verdict.NO_GPU if finding and not worst.gpu else None,
+        verdict.basis(worst) if finding else None,
     )
     return Verdict(cause, summary, example.advice, location=example.location)
 
@@ -123,7 +129,7 @@ def _warnings(ranks: Sequence[TraceAnalysis], steps: int) -> list[str]:
     if len(numbers) < len(ranks):
         return ["The traces are not each of a different rank, so no straggler was looked for."]
     warnings = []
-    if not steps and len(ranks) > 1:
+    if not steps and len(ranks) > 1 and not all(analysis.history for analysis in ranks):
         warnings.append("The ranks have no step in common, so no straggler was looked for.")
     if (world := max(analysis.world_size or 0 for analysis in ranks)) > len(ranks):
         warnings.append(

@@ -12,7 +12,8 @@ MAIN_SHARE = 0.15
 _TOTAL_SHARE = 0.25
 _LESSER_SHARE = 0.05
 _FLOAT32_MATMUL = re.compile(r"(?<![a-z])sgemm|gemm_f32f32_f32f32|Cijk_\w+?_S_?B_")
-NO_GPU = "The trace has no GPU work, so this is judged on the training thread's time."
+_NO_GPU = "The trace has no GPU work, so this is judged on the training thread's time."
+_HOST_ONLY = "The GPU's work was not recorded, so this is judged on the training thread's time."
 
 
 def main_cause(breakdown_us: Mapping[Part, float]) -> Cause:
@@ -50,8 +51,13 @@ def judge(analysis: TraceAnalysis) -> Verdict:
         verdict = _healthy(analysis)
     else:
         return Verdict(cause, "The trace spans no time.", "Profile a few whole steps.")
-    summary = sentences(verdict.summary, None if analysis.gpu else NO_GPU)
+    summary = sentences(verdict.summary, basis(analysis))
     return Verdict(cause, summary, verdict.advice, location=verdict.location)
+
+
+def basis(analysis: TraceAnalysis) -> str | None:
+    """What a verdict rests on, where that is not the GPU's time."""
+    return None if analysis.gpu else _HOST_ONLY if analysis.host_only else _NO_GPU
 
 
 def _healthy(analysis: TraceAnalysis) -> Verdict:

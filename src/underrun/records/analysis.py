@@ -9,6 +9,7 @@ from typing import Literal
 
 from underrun.records import Record
 from underrun.records.captures import Cause, Verdict
+from underrun.records.history import History
 
 Part = Literal["compute", Cause]
 """What a microsecond can be charged to."""
@@ -174,6 +175,10 @@ class TraceAnalysis(Record, frozen=True, tag_field="kind", tag="trace"):
     flops: Flops | None = None
     timeline: Timeline | None = None
     """`None` in `analyze --json`, and for some ranks when there are many."""
+    history: History | None = None
+    """Of a captured process. One that gave no trace has only this and the verdict."""
+    host_only: bool = False
+    """The process uses a GPU, and the trace does not show it."""
 
 
 class RankLag(Record, frozen=True):
@@ -199,6 +204,8 @@ class JobAnalysis(Record, frozen=True, tag_field="kind", tag="ranks"):
     common_steps: int = 0
     lags: tuple[RankLag, ...] = ()
     """Empty when the ranks have no steps with collectives in common."""
+    history_decides: bool = False
+    """Whether the verdict rests on the ranks' histories rather than on their traces."""
 
 
 Analysis = TraceAnalysis | JobAnalysis

@@ -8,6 +8,10 @@ from underrun.analysis.scene import Scene
 from underrun.analysis.wording import percent, quoted, sentences, took
 
 SIGN = r"^<built-in (function sleep|method acquire of _thread)"
+ASK_FOR_STACKS = (
+    "To name the function, profile with Python stacks: underrun capture --stacks, or "
+    "with_stack=True."
+)
 
 
 def claim(scene: Scene, unclaimed: Intervals) -> Intervals:
@@ -39,10 +43,7 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
         advice = sentences(
             "Move that work (logging, metrics, file or network calls) off the training thread, "
             "or do it every few hundred steps.",
-            None
-            if scene.host.is_kind(Kind.FRAME).any()
-            else "To name the function, profile with Python stacks: underrun capture --stacks, "
-            "or with_stack=True.",
+            None if scene.host.is_kind(Kind.FRAME).any() else ASK_FOR_STACKS,
         )
     return Explanation(summary, optimizer.advice(scene, charge, 0.5) or advice)
 

@@ -1,0 +1,78 @@
+"""The history up to the trigger, cut down to what a report can draw."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+import numpy as np
+
+from underrun.analysis.history import stacks
+from underrun.analysis.history.past import Past
+from underrun.analysis.intervals import Floats
+from underrun.records.history import Chart, Series, ThreadStack
+
+COLUMNS = 120
+# The chart spans this many windows, so that what went before shows too.
+_WINDOWS = 6
+_LEAST_SPAN_S = 300.0
+_SHORTEST_SPAN_S = 1e-3
+_TOP_FRAMES = 12
+_MOST_FRAMES = 32
+
+
+def draw(past: Past) -> Chart | None:
+    if not past.steps:
+        return None
+    wanted_s = max(_LEAST_SPAN_S, _WINDOWS * past.window_s, 2 * (past.trigger_s - past.start_s))
+    span_s = max(min(past.trigger_s - past.began_s[0], wanted_s), _SHORTEST_SPAN_S)
+    edges = np.linspace(past.trigger_s - span_s, past.trigger_s, COLUMNS + 1)
+
+    def in_columns(amounts: Floats) -> Floats:
+        """A step that spans several columns is shared among them."""
+        ends = np.r_[past.began_s[0], past.ended_s]
+        return np.diff(np.interp(edges, ends, np.r_[0, np.cumsum(amounts)]))
+
+    steps = in_columns(np.ones(len(past.duration)))
+    steps[steps < 1e-9] = np.nan
+    times = {"other": past.other, **{str(cause): times for cause, times in past.spent.items()}}
+    usages = [(moment.at, moment.usage) for moment in past.moments if moment.usage]
+    cpu = [(at, usage.cpu_seconds) for at, usage in usages if usage.cpu_seconds is not None]
+    allocated = [(moment.at, moment.gpu_allocated_bytes) for moment in past.moments]
+    used = [(moment.at, moment.memory_used_bytes) for moment in past.gpu_moments]
+    wall = edges + past.epoch_s
+    return Chart(
+        round(float(span_s), 3),
+        {name: _series(1e6 * in_columns(t) / steps) for name, t in times.items() if t.any()},
+        tuple((in_columns(past.column("evaluation")) > 0).tolist()),
+        _resample(wall, ((m.at, m.utilization_ratio) for m in past.gpu_moments)),
+        _resample(wall, allocated if past.uses_cuda else used),
+        _resample(wall, ((at, usage.resident_bytes) for at, usage in usages)),
+        _resample(
+            wall, ((b[0], (b[1] - a[1]) / (b[0] - a[0])) for a, b in pairwise(cpu) if b[0] > a[0])
+        ),
+    )
+
+
+def threads(past: Past) -> tuple[ThreadStack, ...]:
+    return tuple(
+        ThreadStack(thread.name, thread.training, _shortened(past.stack(thread.stack)))
+        for thread in past.recording.threads
+    )
+
+
+def _shortened(stack: stacks.Stack) -> stacks.Stack:
+    marked = [frame._replace(library=not stacks.is_users(frame)) for frame in stack]
+    users = [frame for frame in marked[_TOP_FRAMES:] if not frame.library]
+    return tuple(marked[:_TOP_FRAMES] + users)[:_MOST_FRAMES]
+
+
+def _resample(edges: Floats, readings: Iterable[tuple[float, float | None]]) -> Series:
+    """The mean of each column's readings, in which `None` stands for a gap."""
+    at, values = np.array([r for r in readings if r[1] is not None], float).reshape(-1, 2).T
+    counts = np.histogram(at, edges)[0]
+    if not counts.any():
+        return ()
+    return _series(np.histogram(at, edges, weights=values)[0] / np.where(counts, counts, np.nan))
+
+
+def _series(values: Floats) -> Series:
+    return tuple(float(f"{value:.4g}") if np.isfinite(value) else None for value in values)

@@ -1,0 +1,100 @@
+"""Reads a capture's recordings. A job wrote them, so nothing in them is taken on trust."""
+
+import gzip
+import zlib
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from underrun.errors import UnderrunError
+from underrun.protocol import STEP_COLUMNS
+from underrun.records.recording import Frame, Recording, Surroundings
+from underrun.text import printable, size
+
+T = TypeVar("T")
+
+MAX_BYTES = 32 * 2**20
+"""Uncompressed. A full recorder with the deepest stacks takes a third of this."""
+MAX_SAMPLES = 16_384
+MAX_THREADS = 256
+MAX_DEPTH = 256
+MAX_NAME = 300
+_MAX_NUMBER = 1e12
+"""Beyond any clock or count, and small enough that no sum of them overflows."""
+_ROW = np.dtype([(name, "<f8") for name in STEP_COLUMNS])
+
+
+def read_surroundings(path: Path) -> Surroundings:
+    return _decode(path, Surroundings)
+
+
+def read_recording(path: Path) -> Recording:
+    """Its indices are in range, its numbers plausible, and its names short and printable."""
+    recording = _decode(path, Recording)
+    if flaw := _flaw(recording):
+        raise UnderrunError(printable(f"{path.name} is damaged: {flaw}"))
+    return replace(
+        recording,
+        frames=tuple(
+            Frame(_name(f.file), f.line, _name(f.function), f.library) for f in recording.frames
+        ),
+        stacks=tuple(stack[:MAX_DEPTH] for stack in recording.stacks),
+        threads=tuple(replace(t, name=_name(t.name)) for t in recording.threads[:MAX_THREADS]),
+        samples=recording.samples[-MAX_SAMPLES:],
+        loaders=tuple(replace(one, dataset=_name(one.dataset)) for one in recording.loaders),
+    )
+
+
+def rows(recording: Recording) -> NDArray[np.void]:
+    """The steps, with a field for each of `STEP_COLUMNS`."""
+    return np.frombuffer(recording.steps, _ROW)
+
+
+def _decode(path: Path, kind: type[T]) -> T:
+    try:
+        with gzip.open(path) as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {size(MAX_BYTES)} uncompressed")
+        return msgspec.json.decode(data, type=kind)
+    except (
+        OSError,
+        EOFError,
+        zlib.error,
+        ValueError,
+        RecursionError,
+        msgspec.DecodeError,
+    ) as error:
+        why = getattr(error, "strerror", None) or error
+        raise UnderrunError(_name(f"{path.name} cannot be read: {why}")) from error
+
+
+def _flaw(recording: Recording) -> str | None:
+    r = recording
+    stacks = [item.stack for item in (*r.threads, *r.loaders)] + [s.stack for s in r.samples]
+    if not all(0 <= index < len(r.stacks) for index in (*stacks, *r.sites.values())):
+        return "it refers to a stack that it does not hold"
+    if not all(0 <= index < len(r.frames) for stack in r.stacks for index in stack):
+        return "it refers to a frame that it does not hold"
+    numbers = [r.taken_at, r.now_s, r.step_count, r.step_age_s, r.stalled_s, r.rank, r.world_size]
+    numbers += [number for sample in r.samples for number in (sample.at_s, sample.weight_s)]
+    numbers += [number for one in r.loaders for number in (one.workers, one.batch_size)]
+    numbers += [frame.line for frame in r.frames]
+    if not all(abs(number or 0) < _MAX_NUMBER for number in numbers):
+        return "a number in it is out of range"
+    if len(r.steps) % _ROW.itemsize:
+        return "its steps are not whole rows"
+    if not (np.abs(np.frombuffer(r.steps, "<f8")) < _MAX_NUMBER).all():
+        return "a step's time is not a plausible number"
+    if (np.diff(rows(r)["ended_at"]) < 0).any():
+        return "its steps are out of order"
+    return None
+
+
+def _name(text: str) -> str:
+    """The end of a path says most."""
+    return printable(text if len(text) <= MAX_NAME else "…" + text[1 - MAX_NAME :])

@@ -1,0 +1,156 @@
+"""One process's steps and samples, split into the window to explain and the time before it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from underrun.analysis.history import evidence, stacks
+from underrun.analysis.history.stacks import Activity, Stack
+from underrun.analysis.intervals import Floats
+from underrun.records.captures import Capture, CapturedProcess, Cause
+from underrun.records.recording import Frame, GpuMoment, ProcessMoment, Recording, Surroundings
+
+Mask = NDArray[np.bool_]
+
+TIMED: dict[Cause, str] = {
+    "input": "data", "gc": "gc", "checkpoint": "checkpoint", "compile": "compile",
+}  # fmt: skip
+"""The causes that the agent times, with their columns."""
+SLOWER = 1.25
+"""Steps that take this many times the usual have slowed down, beyond their own noise."""
+_CHUNKS_IN_A_WINDOW = 4
+_SHORTEST_STEP_S = 1e-9
+
+
+class Sample(NamedTuple):
+    step: int
+    """An index into the steps. One past the last for the step that was under way."""
+    at_s: float
+    weight_s: float
+    phase: str | None
+    stack: Stack
+    frame: Frame | None
+    """The user's."""
+    activity: Activity
+
+
+class Past:
+    """Arrays have an item for each recorded step. Times are on the process's clock."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        process: CapturedProcess,
+        recording: Recording,
+        surroundings: Surroundings,
+        span_s: float,
+    ) -> None:
+        self.capture, self.process = capture, process
+        self.recording, self.surroundings = recording, surroundings
+        self.epoch_s = recording.taken_at - recording.now_s
+        """Added to a time, gives seconds since the epoch."""
+        self.trigger_s = min(capture.created_at - self.epoch_s, recording.now_s)
+        self._rows = evidence.rows(recording)
+        self.ended_s: Floats = self._rows["ended_at"]
+        self.duration = np.maximum(self.column("duration"), _SHORTEST_STEP_S)
+        self.began_s = self.ended_s - self.duration - self.column("evaluation")
+        self.spent = {c: np.minimum(self.column(name), self.duration) for c, name in TIMED.items()}
+        self.other = np.maximum(self.duration - sum(self.spent.values()), 0)
+        earlier = self.ended_s <= self.trigger_s
+        from_its_end_s = np.cumsum((self.duration * earlier)[::-1])[::-1] - self.duration
+        self.window: Mask = earlier & (from_its_end_s < span_s)
+        self.window_s, self.steps = float(self.duration[self.window].sum()), int(self.window.sum())
+        self.step_s = self.window_s / (self.steps or 1)
+        self.start_s = (
+            float(self.began_s[self.window][0]) if self.steps else self.trigger_s - span_s
+        )
+        self.before = self._at_the_usual_pace(earlier & ~self.window)
+        """Steps from before the job slowed down. There are none if it did not."""
+        self.usual_s = float(self.duration[self.before].mean()) if self.before.any() else None
+
+    def column(self, name: str) -> Floats:
+        return np.maximum(self._rows[name].astype(float), 0)
+
+    def stack(self, index: int) -> Stack:
+        return tuple(self.recording.frames[frame] for frame in self.recording.stacks[index])
+
+    def site(self, phase: str) -> str | None:
+        """The user's line that last entered a phase."""
+        index = self.recording.sites.get(phase)
+        return None if index is None else stacks.location(stacks.users_frame(self.stack(index)))
+
+    @cached_property
+    def training_stack(self) -> Stack:
+        return next((self.stack(t.stack) for t in self.recording.threads if t.training), ())
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        """Those since the first recorded step began."""
+        first_s = self.began_s[0] if len(self.began_s) else np.inf
+        raw = [s for s in self.recording.samples if s.at_s >= first_s and s.weight_s > 0]
+        read = {}
+        for index in {sample.stack for sample in raw}:
+            stack = self.stack(index)
+            read[index] = stack, stacks.users_frame(stack), stacks.activity(stack)
+        steps = np.searchsorted(self.ended_s, [sample.at_s for sample in raw]).tolist()
+        return [
+            Sample(step, s.at_s, s.weight_s, s.phase, *read[s.stack])
+            for step, s in zip(steps, raw, strict=True)
+        ]
+
+    def samples_in(self, steps: Mask, phase: str | None = None) -> list[Sample]:
+        return [
+            s for s in self.samples if s.phase == phase and s.step < len(steps) and steps[s.step]
+        ]
+
+    @cached_property
+    def moments(self) -> tuple[ProcessMoment, ...]:
+        return self.surroundings.process_history.get(self.process.pid, ())
+
+    @cached_property
+    def gpu_moments(self) -> list[GpuMoment]:
+        """Of its GPUs, up to the trigger. A MIG instance has none."""
+        history = self.surroundings.gpu_history
+        moments = (moment for uuid in self.process.gpus for moment in history.get(uuid, ()))
+        return [moment for moment in moments if moment.at <= self.capture.created_at]
+
+    def in_window(self, at: float) -> bool:
+        return at - self.epoch_s >= self.start_s
+
+    @cached_property
+    def utilization(self) -> float | None:
+        """The mean over the window."""
+        ratios = [m.utilization_ratio for m in self.gpu_moments if self.in_window(m.at)]
+        known = [ratio for ratio in ratios if ratio is not None]
+        return sum(known) / len(known) if known else None
+
+    @cached_property
+    def uses_cuda(self) -> bool:
+        """Its training thread then runs ahead of the work, and any line may wait for the GPU."""
+        return any(moment.gpu_allocated_bytes for moment in self.moments)
+
+    def _at_the_usual_pace(self, steps: Mask) -> Mask:
+        """Judged by stretches, since a trouble may have begun long before the window."""
+        baseline_s = self.surroundings.baseline_step_s
+        if not baseline_s or self.step_s < SLOWER * baseline_s:
+            return np.zeros_like(steps)
+        stretch = (self.start_s - self.ended_s[steps]) // (self.window_s / _CHUNKS_IN_A_WINDOW)
+        _, group, counts = np.unique(stretch, return_inverse=True, return_counts=True)
+        usual = steps.copy()
+        usual[steps] = (np.bincount(group, self.duration[steps]) < SLOWER * baseline_s * counts)[
+            group
+        ]
+        return usual
+
+
+def busiest_line(samples: Iterable[Sample]) -> Frame | None:
+    """The user's line that has the most time."""
+    lines: Counter[Frame] = Counter()
+    for sample in samples:
+        if sample.frame:
+            lines[sample.frame] += round(sample.weight_s * 1e6)
+    return max(lines, key=lines.__getitem__, default=None)

@@ -1,0 +1,189 @@
+"""Weighs one process's history with its trace.
+
+A trace sees a few steps in full, and the history sees every step in outline. So the trace decides
+between the causes on the GPU, and the history decides about what comes and goes.
+"""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from underrun.analysis import verdict
+from underrun.analysis.causes.host import ASK_FOR_STACKS
+from underrun.analysis.history import chart, gpus, hang, host, memory, stacks, stalls
+from underrun.analysis.history.past import SLOWER, TIMED, Past
+from underrun.analysis.history.stalls import Stalls
+from underrun.analysis.wording import percent, sentences
+from underrun.records.analysis import Finding, TraceAnalysis
+from underrun.records.captures import Verdict
+from underrun.records.history import History, Stall
+from underrun.text import counted, duration
+
+# A stack sample cannot tell these from host code: each is time spent at some line.
+_SEEN_ONLY_BY_A_TRACE = ("sync", "copy", "launch", "communication", "warmup")
+# A cause is rare with less of the time than this, over this many times the traced steps.
+_RARE_SHARE = 0.05
+_RARE_STEPS = 10
+
+
+def weigh(trace: TraceAnalysis, pasts: Sequence[Past]) -> TraceAnalysis:
+    """`pasts` are windows to try in turn. `trace` has no steps if the process gave none."""
+    for past in pasts:
+        found = stalls.find(past, bool(trace.step_count))
+        if found.main:
+            break
+    found = _without_lookalikes(found, trace, past)
+    on_a_gpu = bool(past.process.gpus) or past.uses_cuda
+    trace = _informed(replace(trace, host_only=on_a_gpu and not trace.gpu), past, found)
+    hung = None if trace.step_count else hang.find(past)
+    ending = hung[1] if hung else memory.find(past)
+    judged = ending or _from_stalls(trace, past, found) or _from_doubt(trace, past)
+    remarks = () if ending else gpus.remarks(past)
+    history = History(
+        past.process.pid,
+        past.recording.step_count or None,
+        round(past.window_s, 6),
+        past.steps,
+        past.usual_s and round(1e6 * past.usual_s, 3),
+        () if hung else found.found,
+        judged is not None,
+        remarks,
+        hung[0] if hung else None,
+        () if trace.step_count else chart.threads(past),
+        chart.draw(past),
+    )
+    return replace(trace, verdict=gpus.add(judged or trace.verdict, remarks), history=history)
+
+
+def _traced_ratio(trace: TraceAnalysis) -> float:
+    return trace.breakdown_us.get(trace.verdict.cause, 0) / (trace.window_us or 1)
+
+
+def _without_lookalikes(found: Stalls, trace: TraceAnalysis, past: Past) -> Stalls:
+    """Drops a `host` stall if the trace has the slow steps, and knows them for something else."""
+    stall = next((stall for stall in found.found if stall.cause == "host"), None)
+    if stall is None or trace.verdict.cause not in _SEEN_ONLY_BY_A_TRACE:
+        return found
+    fast_us = 1e6 * past.step_s * (1 - stall.ratio)
+    lost_us = _traced_ratio(trace) * (trace.step_us or 0)
+    slow = (trace.step_us or 0) > SLOWER * fast_us
+    if not slow or lost_us < 1e6 * past.step_s * stall.ratio / 2:
+        return found
+    rest = tuple(other for other in found.found if other is not stall)
+    return Stalls(rest, found.grew and found.found[0] is not stall)
+
+
+def _informed(trace: TraceAnalysis, past: Past, found: Stalls) -> TraceAnalysis:
+    """The trace's findings, with the lines that only the history knows."""
+    known = {stall.cause: stall for stall in found.found}
+    findings = tuple(_located(f, known.get(f.cause), past) for f in trace.findings)
+    trace = replace(trace, findings=findings)
+    doubted = trace.verdict.cause == "inconclusive"
+    return trace if doubted else replace(trace, verdict=verdict.judge(trace))
+
+
+def _located(finding: Finding, stall: Stall | None, past: Past) -> Finding:
+    if finding.cause == "host" and (line := host.line_for(past, finding.ratio)):
+        where = None if finding.location else host.describe(past, line)
+        return replace(
+            finding,
+            summary=sentences(finding.summary, where),
+            advice=finding.advice.replace(ASK_FOR_STACKS, "").strip(),
+            location=stacks.location(line),
+        )
+    if stall and finding.cause == "input":
+        finding = replace(finding, advice=stall.advice)
+    location = stall.location if stall else past.site(finding.cause)
+    return replace(finding, location=location or finding.location)
+
+
+def _from_stalls(trace: TraceAnalysis, past: Past, found: Stalls) -> Verdict | None:
+    if (main := found.main) is None:
+        return None
+    traced = trace.verdict.cause
+    # The traced steps stand for the time that the stall leaves.
+    outweighed = traced != main.cause and _traced_ratio(trace) * (1 - main.ratio) > main.ratio
+    if outweighed and not (found.grew or traced == "inconclusive" or _is_rare(trace, past)):
+        return None
+    missed = (
+        trace.step_count and trace.breakdown_us.get(main.cause, 0) < _RARE_SHARE * trace.window_us
+    )
+    lesser = [f"{s.cause} {percent(s.ratio)}" for s in found.found[1:] if s.ratio >= _RARE_SHARE]
+    summary = sentences(
+        main.summary,
+        _pace(past),
+        f"The {counted(trace.step_count, 'traced step')} did not show it." if missed else None,
+        f"Lesser causes: {', '.join(lesser)}." if lesser else None,
+    )
+    return Verdict(main.cause, summary, main.advice, location=main.location)
+
+
+def _from_doubt(trace: TraceAnalysis, past: Past) -> Verdict | None:
+    """With no stall to name, where the trace cannot be taken at its word."""
+    cause, busy = trace.verdict.cause, past.utilization
+    fed = past.uses_cuda and (busy or 0) > 1 - verdict.MAIN_SHARE
+    if not trace.step_count or (trace.host_only and (fed or cause in ("healthy", "inconclusive"))):
+        return _unseen(trace, past)
+    if not _is_rare(trace, past):
+        return None
+    rest = {part: us for part, us in trace.breakdown_us.items() if part != cause}
+    findings = tuple(finding for finding in trace.findings if finding.cause != cause)
+    judged = verdict.judge(
+        replace(trace, breakdown_us=rest, window_us=sum(rest.values()), findings=findings)
+    )
+    if judged.cause == "healthy" and trace.host_only:
+        return _unseen(trace, past)
+    chance = (
+        f"The trace also caught a {cause} stall, which is left out: those took under "
+        f"{percent(_RARE_SHARE)} of the last {duration(past.window_s)}."
+    )
+    return replace(judged, summary=sentences(judged.summary, chance))
+
+
+def _is_rare(trace: TraceAnalysis, past: Past) -> bool:
+    """Whether the trace's cause is a stall that chance put among its steps."""
+    cause = trace.verdict.cause
+    if cause not in TIMED or past.steps < _RARE_STEPS * trace.step_count:
+        return False
+    hit = sum(
+        s.breakdown_us.get(cause, 0) > verdict.MAIN_SHARE * s.duration_us for s in trace.steps
+    )
+    rare = past.spent[cause][past.window].sum() < _RARE_SHARE * past.window_s
+    return bool(rare) and 2 * hit < len(trace.steps)
+
+
+def _unseen(trace: TraceAnalysis, past: Past) -> Verdict:
+    """The verdict when no trace shows the work, and the history shows no stall."""
+    location = stacks.location(stacks.users_frame(past.training_stack))
+    if not past.steps:
+        return Verdict(
+            "inconclusive",
+            sentences(
+                "No whole step was recorded.",
+                f"The training thread is at {location}." if location else None,
+            ),
+            "Capture again once the job makes steps. A loop with no optimizer must call "
+            "underrun.step().",
+            location=location,
+        )
+    busy = past.utilization
+    summary = sentences(
+        f"No stall for data, checkpoints, garbage collection, compilation or host code stands out "
+        f"in the last {counted(past.steps, 'step')}.",
+        _pace(past),
+        None if busy is None else f"GPU utilization was {percent(busy)}.",
+        "The trace has only the host's side." if trace.step_count else "There is no trace.",
+    )
+    more = "A trace with GPU events would show more: `underrun analyze` reads the job's own."
+    if not trace.host_only:
+        if past.usual_s:
+            return Verdict("inconclusive", summary, "Profile the job, and use `underrun analyze`.")
+        return Verdict("healthy", summary, "Nothing keeps the training thread waiting for long.")
+    if (busy or 0) >= gpus.BUSY:
+        return Verdict("healthy", summary, f"Nothing keeps the GPU waiting for long. {more}")
+    return Verdict("inconclusive", summary, f"Small kernels, syncs and copies remain. {more}")
+
+
+def _pace(past: Past) -> str:
+    usual = f", against {duration(past.usual_s)} before" if past.usual_s else ""
+    return f"The mean step is {duration(past.step_s)}{usual}."

@@ -1,0 +1,90 @@
+"""What the minutes before a capture say of one process. Part of a stored `Analysis`.
+
+A field is only ever added, with a default. Every name in here is the user's text.
+"""
+
+from underrun.records import Record
+from underrun.records.captures import Cause
+from underrun.records.recording import Frame
+
+Series = tuple[float | None, ...]
+"""One value for each column of a chart."""
+
+
+class Stall(Record, frozen=True):
+    """Time that one cause took from the steps of the window."""
+
+    cause: Cause
+    ratio: float
+    """Of the steps' time."""
+    summary: str
+    advice: str
+    location: str | None = None
+
+
+class Remark(Record, frozen=True):
+    """Something about the GPU that bears on any verdict."""
+
+    summary: str
+    advice: str
+
+
+class Chart(Record, frozen=True):
+    """Columns of equal time, oldest first. The last ends at the trigger."""
+
+    span_s: float
+    step_us: dict[str, Series]
+    """The mean step, split into the timed causes and `other`. `None` where no step ended."""
+    evaluating: tuple[bool, ...] = ()
+    gpu_utilization_ratio: Series = ()
+    """Empty if unknown throughout, like the rest."""
+    gpu_memory_bytes: Series = ()
+    host_memory_bytes: Series = ()
+    cpu_cores: Series = ()
+
+
+class ThreadStack(Record, frozen=True):
+    name: str
+    training: bool
+    frames: tuple[Frame, ...]
+    """Innermost first. Of a deep stack, the library frames far from its top are left out."""
+
+
+class Hang(Record, frozen=True):
+    """The state of a process that makes no progress."""
+
+    doing: str
+    """`in a collective`, `waiting for a lock`."""
+    waits_for_peers: bool = False
+    """It is where a rank waits for the others."""
+    stuck: bool = False
+    """It is where no peer could be holding it up."""
+    strayed: bool = False
+    """It is at a line where no earlier sample found it."""
+    silent: bool = False
+    """It is stopped, or holds the GIL."""
+
+
+class History(Record, frozen=True):
+    pid: int
+    step_count: int | None = None
+    """Since the process began."""
+    window_s: float = 0.0
+    """The time of the steps that were weighed: the last before the trigger."""
+    window_steps: int = 0
+    usual_step_us: float | None = None
+    """Before the job slowed down, if it did."""
+    stalls: tuple[Stall, ...] = ()
+    """The one that best explains the capture comes first."""
+    decides: bool = False
+    """Whether the process's verdict rests on this rather than on its trace."""
+    remarks: tuple[Remark, ...] = ()
+    hang: Hang | None = None
+    threads: tuple[ThreadStack, ...] = ()
+    """Kept when there is no trace."""
+    chart: Chart | None = None
+
+    @property
+    def step_us(self) -> float:
+        """The window's mean step."""
+        return 1e6 * self.window_s / (self.window_steps or 1)
