@@ -8,7 +8,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from underrun.jobs import CLAIMS, JobResolver, owner_of
+from underrun.jobs import JobResolver, owner_of
+from underrun.protocol import CLAIMS
 
 ONE_NODE = {
     "TORCHELASTIC_RUN_ID": "none",

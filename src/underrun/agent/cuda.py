@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 from typing import Any
 
@@ -28,6 +29,14 @@ def capturing_a_graph() -> bool:
 def synchronize() -> None:
     for device in devices():
         torch.cuda.synchronize(device)
+
+
+def nudge() -> None:
+    """Makes a CUDA call that changes nothing and waits for nothing."""
+    if not capturing_a_graph():
+        for device in devices()[:1]:
+            with contextlib.suppress(RuntimeError):  # The job's own next call will report it.
+                torch.cuda.default_stream(device).query()
 
 
 def usage() -> dict[str, Any]:

@@ -47,21 +47,18 @@ class Guards:
             return f"one step has {events:,.0f} events or more, and the limit is {MAX_EVENTS:,}"
         return None
 
-    def usual_step_s(self) -> float:
-        return statistics.median(self._recorder.latest_durations(20) or [0.0])
-
     def events_per_step(self) -> float | None:
         """From the last trace, unless the steps have changed since."""
         if self._measured is None:
             return None
         events, step_s = self._measured
-        return events if step_s / 2 <= self.usual_step_s() <= step_s * 2 else None
+        return events if step_s / 2 <= self._recorder.recent_step_s() <= step_s * 2 else None
 
     def guess_events_per_step(self) -> float:
         return self._nodes_per_step * EVENTS_PER_NODE
 
     def note_size(self, events_per_step: float) -> None:
-        self._measured = events_per_step, self.usual_step_s()
+        self._measured = events_per_step, self._recorder.recent_step_s()
 
     def note_gpu_trace(self, first_step: int) -> None:
         before = self._recorder.durations(first_step - COMPARED_STEPS - 3, first_step - 3)

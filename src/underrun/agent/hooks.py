@@ -116,7 +116,7 @@ class Hooks:
 
     def _capturing_graph(self, original: Function, graph: Any, /, *a: Any, **kw: Any) -> Any:
         self._tracer.guards.uses_cuda_graphs = True
-        self._tracer.interrupt("the job began to capture a CUDA graph", final=True)
+        self._tracer.stand_down("the job began to capture a CUDA graph")
         self._graph_being_captured = graph
         return original(graph, *a, **kw)
 
@@ -233,8 +233,8 @@ class Hooks:
             self._tracer.interrupt("the job began an evaluation pass")
             if agent.chores_due:
                 agent.do_chores()
-        elif self._tracer.session and perf_counter() > self._tracer.overdue_at:
-            self._tracer.interrupt("a step ran far longer than usual")
+        elif self._tracer.session:
+            self._tracer.cut_if_overdue()
 
     def _calling_module(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if not _is_compiling() and self._tracer.session and not dynamo.in_an_operator():

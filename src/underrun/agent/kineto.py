@@ -117,7 +117,7 @@ class Session:
             if self.on_gpu:
                 cuda.synchronize()
         finally:
-            with _cupti_teardown(teardown and self.on_gpu):
+            with _cupti_teardown(teardown) if self.on_gpu else contextlib.nullcontext():
                 self._result = _C._disable_profiler()
 
     def count_events(self) -> int:
@@ -153,9 +153,9 @@ def name_ranges(trace: bytes, names: list[str]) -> bytes:
 @contextlib.contextmanager
 def _cupti_teardown(wanted: bool) -> Iterator[None]:
     """Left attached, CUPTI slows every later launch. The job's own setting is respected."""
-    ours = wanted and "TEARDOWN_CUPTI" not in os.environ and cuda.version() >= (12, 6)
+    ours = "TEARDOWN_CUPTI" not in os.environ
     if ours:
-        os.putenv("TEARDOWN_CUPTI", "1")
+        os.putenv("TEARDOWN_CUPTI", "1" if wanted and cuda.version() >= (12, 6) else "0")
     try:
         yield
     finally:

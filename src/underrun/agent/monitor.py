@@ -63,6 +63,7 @@ class Monitor:
             "step_seconds": self._step_seconds,
             "step_buckets": self._buckets,
             "step_quantiles_s": quantiles,
+            "recent_step_s": recorder.recent_step_s() or None,
             "phase_seconds": dict(zip(PHASES, self._phase_seconds)),
             "samples": recorder.samples,
             "evaluating": recorder.evaluating_since is not None,

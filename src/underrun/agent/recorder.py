@@ -140,3 +140,7 @@ class Recorder:
     def latest_durations(self, count: int) -> list[float]:
         last = self.steps
         return self.durations(last - count + 1, last)
+
+    def recent_step_s(self) -> float:
+        """What the next step is likely to take. Few steps are asked, as the pace may be new."""
+        return sorted(self.latest_durations(3) or [0.0])[-2:][0]

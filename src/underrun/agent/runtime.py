@@ -120,7 +120,7 @@ class Agent:
 
     def at_exit(self) -> None:
         if self.tracer is not None:
-            self.tracer.interrupt("the job exited", final=True)
+            self.tracer.stand_down("the job exited")
         if self._link is not None:
             self._link.finish()
 

@@ -25,6 +25,7 @@ Script = Generator[None, None, None]
 ATTEMPTS = 3
 MIN_GAP_S = 1.0
 """CUPTI is torn down in the background, and races with a start that follows at once."""
+TEARDOWN_S = 0.25
 YIELD_TIMEOUT_S = 2.0
 MIN_OVERDUE_S = 0.5
 MAX_TRACE_BYTES = 256 * 1024 * 1024
@@ -53,9 +54,9 @@ class Tracer:
         self._thread: int | None = None
         self._local = threading.local()
         self._displaced = False
-        self._advancing = False
+        self._advancing = self._tearing_down = False
         self._gpu_stopped_at = float("-inf")
-        self.overdue_at = float("inf")
+        self._cpu_allowed_s = self.overdue_at = float("inf")
         """When the step being recorded will have run so long that it should be cut."""
 
     def begin(self, capture: Capture) -> None:
@@ -68,17 +69,38 @@ class Tracer:
     def at_step(self) -> None:
         if not (kineto.in_backward() or cuda.capturing_a_graph()):
             self._advance(None)
+        elif (capture := self._capture) and self.session is None and kineto.in_backward():
+            self.script = self._capture = None
+            capture.finish("no trace, as the job's steps end inside backward, where none can start")
 
     def interrupt(self, reason: str, final: bool = False) -> None:
         """Stops the profiler now, if it runs on this thread and that is safe."""
         if self.session is not None and not kineto.in_backward():
             self._advance(Interrupted(reason, final))
 
+    def stand_down(self, reason: str) -> None:
+        """Leaves CUPTI at rest, for an exit or for the job's own use of it.
+
+        A teardown ends in the job's next CUDA call. An exit before that call would hang.
+        """
+        self.interrupt(reason, final=True)
+        if self._tearing_down:
+            self._tearing_down = False
+            time.sleep(max(self._gpu_stopped_at + TEARDOWN_S - perf_counter(), 0))
+            cuda.nudge()
+            time.sleep(TEARDOWN_S / 5)
+
+    def cut_if_overdue(self) -> None:
+        """A thread that only waits records nothing, so its long step may as well be kept."""
+        working = time.thread_time() > self._cpu_allowed_s or self.guards.job_profiles
+        if working and perf_counter() > self.overdue_at:
+            self.interrupt("a step ran far longer than usual", final=self.guards.job_profiles)
+
     def yield_to_job(self) -> None:
         """Called on any thread, just before the job's own profiler is prepared."""
         with self._lock:
             self.guards.job_profiles = True
-        self.interrupt("the job started a profiler of its own", final=True)
+        self.stand_down("the job started a profiler of its own")
         deadline = perf_counter() + YIELD_TIMEOUT_S
         while self.session is not None and not self._displaced and perf_counter() < deadline:
             self.overdue_at = 0.0
@@ -142,7 +164,7 @@ class Tracer:
         while recorder.steps < 2:  # The first has no known length, and is rarely like the rest.
             yield
         known.review()
-        warm_up = known.usual_step_s() < LONG_STEP_S
+        warm_up = recorder.recent_step_s() < LONG_STEP_S
         one_will_do = request.events < MAX_EVENTS and (
             not warm_up or known.guess_events_per_step() * 2 > request.events
         )
@@ -203,7 +225,9 @@ class Tracer:
                 session.release()
 
     def _one_step(self) -> Script:
-        self.overdue_at = perf_counter() + max(4 * self.guards.usual_step_s(), MIN_OVERDUE_S)
+        allowed_s = max(4 * self._recorder.recent_step_s(), MIN_OVERDUE_S)
+        self.overdue_at = perf_counter() + allowed_s
+        self._cpu_allowed_s = time.thread_time() + MIN_OVERDUE_S
         yield
         if self.guards.job_profiles:
             raise Interrupted("the job started a profiler of its own", final=True)
@@ -220,12 +244,13 @@ class Tracer:
             teardown = not interruption.final
             raise
         finally:
+            teardown = teardown and not self.guards.job_profiles
             try:
-                session.stop(teardown and not self.guards.job_profiles, self._displaced)
+                session.stop(teardown, self._displaced)
             finally:
                 self.session, self._displaced, self.overdue_at = None, False, float("inf")
                 if on_gpu:
-                    self._gpu_stopped_at = perf_counter()
+                    self._gpu_stopped_at, self._tearing_down = perf_counter(), teardown
 
     def _metadata(self, on_gpu: bool) -> dict[str, object]:
         distributed = {"rank": self._identity.get("rank") or 0}

@@ -27,7 +27,9 @@ class Progress(Record, frozen=True):
     gpu_reserved_bytes: int | None = None
     """Held by torch's allocator."""
     step_quantiles_s: dict[str, float] = {}
-    """`p50`, `p90` and `p99` of recent steps."""
+    """`p50`, `p90` and `p99` of the last 200 steps."""
+    recent_step_s: float | None = None
+    """The median of the last three."""
 
 
 class ProcessSnapshot(Record, frozen=True):

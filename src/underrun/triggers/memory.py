@@ -1,5 +1,6 @@
 """Whether memory climbs steadily."""
 
+import statistics
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -28,5 +29,9 @@ def growth_rate(readings: Sequence[tuple[float, int]], for_s: float) -> float | 
         least = STEADY * grown / (len(floors) - 1)
         steady = all(later - earlier >= least for earlier, later in pairwise(floors))
         if steady and grown >= max(MIN_GROWTH_BYTES, MIN_GROWTH_RATIO * floors[0]):
+            # A sawtooth's troughs are missed by up to one reading's rise, and may seem to climb.
+            rise = statistics.median(b[1] - a[1] for a, b in pairwise(readings))
+            if grown < (len(floors) - 1) * rise:
+                continue
             return grown / (span_s * CHECKPOINTS[-1])
     return None

@@ -149,7 +149,8 @@ class Watch:
         return rules.warmup_s - age_s
 
     def _hang(self, rules: Triggers, stalled_s: float) -> Judgement:
-        usual_s = self.progress.step_quantiles_s.get("p50", 0.0)
+        progress = self.progress
+        usual_s = max(progress.step_quantiles_s.get("p50", 0.0), progress.recent_step_s or 0.0)
         limit_s = max(rules.hang.for_s, USUAL_STEPS_IN_A_HANG * usual_s)
         reason = f"no progress for {duration(stalled_s)}"
         if stalled_s < limit_s:

@@ -1,0 +1,97 @@
+"""The flight recorder's arithmetic, on a clock that the test moves."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from underrun.agent import recorder as module
+from underrun.agent.recorder import CHECKPOINT, GC, ROW, Loader, Recorder
+from underrun.protocol import STEP_COLUMNS
+
+
+class Job:
+    def __init__(self, patch):
+        self.now = 0.0
+        patch.setattr(module, "perf_counter", lambda: self.now)
+        self.recorder = Recorder()
+        self.training, self.validation = Loader(0, {}), Loader(1, {})
+        for _ in range(3):
+            self.step()
+
+    def fetch(self, loader, seconds=0.25, with_grad=True):
+        self.recorder.begin_fetch(loader, with_grad)
+        began = self.now, self.recorder.charged_s
+        self.now += seconds
+        self.recorder.end_fetch(loader, *began, False)
+
+    def spend(self, phase, seconds, inside=lambda: None):
+        began = self.now, self.recorder.charged_s
+        self.now += seconds
+        inside()
+        self.recorder.charge(phase, *began)
+
+    def step(self):
+        self.fetch(self.training)
+        self.now += 1
+        self.recorder.end_step()
+        steps = self.recorder.steps
+        rows = ROW.iter_unpack(self.recorder.rows(steps, steps))
+        return next((dict(zip(STEP_COLUMNS, row, strict=True)) for row in rows), None)
+
+
+@pytest.fixture
+def job(monkeypatch):
+    return Job(monkeypatch)
+
+
+def test_nested_phases_are_counted_once(job):
+    job.spend(CHECKPOINT, 4, inside=lambda: job.spend(GC, 2))
+    row = job.step()
+    assert (row["duration"], row["checkpoint"], row["gc"], row["data"]) == (7.25, 4, 2, 0.25)
+
+
+@pytest.mark.parametrize("sign", ["eval", "no_grad"])
+def test_evaluation_is_no_part_of_a_step_but_a_checkpoint_in_it_is(job, sign):
+    if sign == "eval":
+        job.recorder.see_sign_of_evaluation()
+    job.fetch(job.validation, 10, with_grad=sign == "eval")
+    job.spend(CHECKPOINT, 4)
+    row = job.step()
+    assert (row["duration"], row["evaluation"], row["data"]) == (5.25, 10, 0.25)
+
+
+def test_many_batches_from_another_loader_are_evaluation(job):
+    for _ in range(10):
+        job.fetch(job.validation, 1)
+    assert job.step()["evaluation"] == 8
+
+
+def test_a_sign_in_every_step_is_part_of_the_step(job):
+    rows = []
+    for _ in range(4):
+        job.recorder.see_sign_of_evaluation()
+        job.now += 2
+        rows.append(job.step())
+    assert [row["duration"] for row in rows[1:]] == [3.25] * 3
+
+
+def test_accumulating_over_many_batches_of_two_loaders_is_training(job):
+    for _ in range(3):
+        for _ in range(8):
+            job.fetch(job.training)
+            job.fetch(job.validation, 0.5)
+        row = job.step()
+    assert (row["evaluation"], row["data"], row["loader"]) == (0, 6.25, 1)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(0, 40), st.integers(-5, 50), st.integers(0, 10))
+def test_the_ring_gives_back_the_steps_that_it_still_holds(extra, first, short_by):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "CAPACITY", 8)
+        job = Job(patch)
+        for _ in range(extra):
+            job.step()
+        steps, last = job.recorder.steps, job.recorder.steps - short_by
+        ends = [row[0] for row in ROW.iter_unpack(job.recorder.rows(first, last))]
+    assert ends == [1.25 * n for n in range(max(first, 2, steps - 6), last + 1)]

@@ -1,0 +1,41 @@
+"""Compiles its model, or its whole step, and prints what dynamo did."""
+
+import sys
+import time
+
+import loop
+import torch
+from torch._dynamo.utils import counters
+
+graphs = []
+
+
+def backend(graph, _inputs):
+    graphs.append(graph)
+    return graph.forward
+
+
+class Frozen(torch.nn.Module):
+    def forward(self, batch):
+        loop.model.eval()
+        with torch.profiler.record_function("inside"):
+            return loop.model(batch)
+
+
+def stall_once(_):
+    """An overdue step makes the agent watch module calls."""
+    profiled.append(loop.is_profiled())
+    if profiled[-1] and sum(profiled) == 2:
+        time.sleep(1)
+
+
+profiled = []
+limit = int(sys.argv[2]) if len(sys.argv) > 2 else None
+if sys.argv[1] == "model":
+    network = torch.compile(Frozen(), backend=backend, fullgraph=True)
+    network.parameters = loop.model.parameters
+    loop.train(stall_once, network=network, limit=limit)
+else:
+    loop.learn = torch.compile(loop.learn, backend=backend)
+    loop.train(stall_once, limit=limit)
+print("graphs", len(graphs), "frames", counters["frames"]["total"])

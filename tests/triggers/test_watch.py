@@ -1,0 +1,112 @@
+import pytest
+from msgspec.structs import replace
+
+from underrun.records.jobs import Job
+from underrun.records.snapshot import Progress
+from underrun.settings.schema import Budget, Triggers
+from underrun.triggers.policy import Ledger
+from underrun.triggers.watch import Watch
+
+RULES = Triggers()
+
+
+class Trainee:
+    """Reports once a second, as an agent does."""
+
+    def __init__(self):
+        self.watch, self.now, self.progress, self.fired = Watch(), 0.0, Progress(), set()
+
+    def run(self, seconds, busy=0.9, steps=10, evaluating=False):
+        for _ in range(seconds):
+            self.now += 1
+            before = self.progress
+            self.progress = replace(
+                before,
+                steps=before.steps + (0 if evaluating else steps),
+                step_seconds=before.step_seconds + (not evaluating),
+                evaluating=evaluating,
+            )
+            self.watch.observe(self.now, self.progress, busy, RULES)
+            self.fired |= {name for name, state in self.states().items() if state.state == "firing"}
+        return self
+
+    def states(self, stalled_s=0.0):
+        return {j.state.trigger: j.state for j in self.watch.judge(RULES, stalled_s, 0.0)}
+
+
+def test_warm_up_fires_nothing_and_says_so():
+    trainee = Trainee().run(110, busy=0.0)
+    assert not trainee.fired
+    assert trainee.states()["low_utilization"].reason == "warming up for another 10 s"
+
+
+def test_a_job_that_was_never_fast_is_low_but_has_not_dropped():
+    assert Trainee().run(200, busy=0.2).fired == {"low_utilization"}
+
+
+def test_a_drop_is_judged_by_the_jobs_own_baseline_which_stays_frozen():
+    trainee = Trainee().run(151, busy=0.95).run(2000, busy=0.6)
+    assert trainee.fired == {"utilization_drop"}
+    assert "against a usual 95%" in trainee.states()["utilization_drop"].reason
+
+
+def test_without_utilization_only_step_time_fires():
+    trainee = Trainee().run(200, busy="MIG").run(30, busy="MIG", steps=5)
+    assert trainee.fired == {"slowdown"}
+    assert trainee.states()["low_utilization"].reason == "MIG"
+
+
+def test_no_window_reaches_across_missing_data():
+    assert not Trainee().run(200).run(20, busy=0.0).run(5, busy="lost").run(20, busy=0.0).fired
+
+
+def test_evaluation_is_neither_a_slowdown_nor_a_drop():
+    assert not Trainee().run(200).run(600, busy=0.1, evaluating=True).run(60).fired
+
+
+@pytest.mark.parametrize(("step_s", "stalled_s"), [(0.1, 300), (100, 500)])
+def test_a_hang_takes_its_time_and_five_usual_steps(step_s, stalled_s):
+    trainee = Trainee().run(200)
+    trainee.watch.progress = replace(trainee.progress, step_quantiles_s={"p50": step_s})
+    assert trainee.states(stalled_s - 1)["hang"].state == "ok"
+    assert trainee.states(stalled_s)["hang"].state == "firing"
+
+
+def job(name, owner="uid:1"):
+    return Job(name, "process", owner)
+
+
+def spend(ledger, captured, now, cause="input", rules=RULES):
+    ledger.settle(ledger.reserve(captured, "slowdown", now, rules), cause)
+
+
+def test_cooldown_grows_while_the_verdict_stays_the_same():
+    ledger, now = Ledger([], 0), 0
+    for cause, cooldown_s in (("input", 900), ("input", 1800), ("input", 3600), ("gc", 900)):
+        spend(ledger, job("a"), now, cause)
+        now += cooldown_s
+        assert "cooling down" in ledger.holds_back(job("a"), "low_utilization", now - 1, RULES)
+        assert ledger.holds_back(job("a"), "low_utilization", now, RULES) is None
+
+
+def test_cooldown_spares_other_jobs_hangs_and_failures():
+    ledger = Ledger([], 0)
+    spend(ledger, job("a"), 0)
+    spend(ledger, job("b"), 0, cause=None)
+    assert ledger.holds_back(job("a"), "hang", 1, RULES) is None
+    assert ledger.holds_back(job("b"), "slowdown", 1, RULES) is None
+
+
+def test_budgets_hold_for_an_hour():
+    rules, ledger = Triggers(budget=Budget(per_node=2, per_owner=1)), Ledger([], 0)
+    spend(ledger, job("a"), 0)
+    assert "owner's budget" in ledger.holds_back(job("b"), "slowdown", 1, rules)
+    spend(ledger, job("c", "uid:2"), 0)
+    assert "node's budget" in ledger.holds_back(job("d", "uid:3"), "slowdown", 1, rules)
+    assert ledger.holds_back(job("b"), "slowdown", 3600, rules) is None
+
+
+def test_a_clock_set_back_does_not_lengthen_a_cooldown():
+    ledger = Ledger([], 10**9)
+    spend(ledger, job("a"), 10**9)
+    assert Ledger(ledger.entries, 0).holds_back(job("a"), "slowdown", 900, RULES) is None
