@@ -14,7 +14,6 @@ import tempfile
 from pathlib import Path
 
 import pytest
-
 from harness import Program
 from support import require_program, wait_until
 

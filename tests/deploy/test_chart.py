@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-
 from harness import underrun
 from kube import running_cluster
 from support import require_program, wait_until
+
 from underrun import __version__
 from underrun.jobs import kubernetes
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-
 from harness import Daemon
 from nvml_double import NvmlDouble
 from servers import Prometheus
 from support import wait_until
+
 from underrun.jobs.users import user_name
 
 ROOT = Path(__file__).parents[2]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-
 from harness import underrun
 from support import require_program
+
 from underrun.metrics.catalogue import CATALOGUE
 
 ROOT = Path(__file__).parents[2]

@@ -5,11 +5,10 @@ import pwd
 import shlex
 
 import pytest
-
 from deploy.slurm_cluster import Slurm
 from harness import JOB_PYTHON, PROGRAMS, Daemon
 from nvml_double import NvmlDouble
-from support import wait_until
+from support import require_program, wait_until
 
 BOOTSTRAP = "/run/underrun/underrun.sock.d"
 # Slurm's first GPU is /dev/nvidia1, which is NVML's third: no two ways of counting agree.
@@ -91,24 +90,23 @@ def test_a_job_keeps_its_own_python_path(slurm, own):
     assert printed == f"{BOOTSTRAP}:{own}".rstrip(":") + "\n"
 
 
-def test_a_job_does_not_wait_for_the_list_of_devices(slurm, daemon):
-    """slurmd waits on this gres.conf as it would on a stuck driver."""
-    gres, listing = slurm.directory / "gres.conf", daemon.socket.parent / "slurm/gres"
+def test_a_job_does_not_wait_for_the_list_of_devices(slurm, daemon, tmp_path):
+    listing, slow = daemon.socket.parent / "slurm/gres", tmp_path / "slurmd"
     listing.unlink(missing_ok=True)
-    text = gres.read_text()
-    gres.unlink()
-    os.mkfifo(gres)
+    slow.write_text(
+        f"#!/bin/sh\nuntil [ -e {tmp_path}/go ]; do sleep 0.1; done\n"
+        f'exec {require_program("slurmd")} "$@"\n'
+    )
+    slow.chmod(0o755)
+    slurm.run("mount", "--bind", tmp_path, "/usr/local/sbin")  # First on the prolog's PATH.
     try:
-        job_id = slurm.submit("--gres=gpu:1", "--wrap=echo ran")
-        assert wait_until(lambda: slurm.output(job_id), "the job", timeout_s=45) == "ran\n"
+        assert slurm.run("srun", "--gres=gpu:1", "echo", "ran") == "ran"
         assert not listing.exists()
     finally:
-        stuck = os.open(gres, os.O_RDWR)
-        gres.unlink()
-        gres.write_text(text)
-        os.write(stuck, text.encode())
-        os.close(stuck)
+        (tmp_path / "go").touch()
+        slurm.run("umount", "--lazy", "/usr/local/sbin")
     wait_until(listing.exists, "the list")
+    assert "Gres Name=gpu" in listing.read_text()
 
 
 @pytest.mark.parametrize("broken", ["absent", "read-only", "redirected"])

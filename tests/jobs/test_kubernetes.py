@@ -4,10 +4,10 @@ import shutil
 import socket
 
 import pytest
-from msgspec.structs import replace
-
 from kube import running_cluster
+from msgspec.structs import replace
 from support import wait_until
+
 from underrun.jobs import kubernetes
 from underrun.jobs.kubernetes import ApiServer, Pods, in_cluster
 from underrun.records.jobs import Job

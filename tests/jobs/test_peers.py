@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
-
 from support import wait_until
+
 from underrun.errors import UnderrunError
 from underrun.jobs import JobResolver, identify, owner_of
 

@@ -1,7 +1,10 @@
 import asyncio
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from underrun.jobs.devices import parse_gres
 from underrun.records.jobs import Job
 
 V2 = "0::/system.slice/slurmstepd.scope"
@@ -77,3 +80,15 @@ def test_slurms_numbers_count_the_devices_that_slurmd_lists(node):
     prolog(node, "gres", "".join(f"slurmd: Gres {line}\n" for line in lines))
     prolog(node, "42", "SLURM_JOB_UID=70001\nGPUS=0,1,2,4,6,7")
     assert [device for _, device in asyncio.run(node.resolver().allocations())] == [3, 1, 7, 5]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 3)), min_size=1, max_size=4)))
+def test_ranges_of_devices_are_numbered_in_order(entries):
+    listing, minors = "", []
+    for spans in entries:
+        listed = [low + offset for low, more in spans for offset in range(more + 1)]
+        ranges = ",".join(f"{low}-{low + more}" if more else str(low) for low, more in spans)
+        listing += f"Gres Name=gpu Type=a Count={len(listed)} File=/dev/nvidia[{ranges}] (null)\n"
+        minors += listed
+    assert parse_gres(listing) == {str(number): minor for number, minor in enumerate(minors)}
