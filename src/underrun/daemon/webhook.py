@@ -102,7 +102,7 @@ async def _post(url: str, body: bytes) -> int:
         return response.status
 
 
-def _plain(capture: Capture, verdict: Verdict, link: str | None) -> object:
+def json_form(capture: Capture, verdict: Verdict, link: str | None) -> dict[str, object]:
     shown = ("id", "trigger", "reason", "created_at", "node", "job")
     return {name: getattr(capture, name) for name in shown} | {
         "verdict": verdict,
@@ -110,7 +110,7 @@ def _plain(capture: Capture, verdict: Verdict, link: str | None) -> object:
     }
 
 
-def _slack(capture: Capture, verdict: Verdict, link: str | None) -> object:
+def slack_form(capture: Capture, verdict: Verdict, link: str | None) -> dict[str, object]:
     job = capture.job
     owner = job.user or job.namespace or job.owner
     lines = [
@@ -129,6 +129,6 @@ def _escape(text: str) -> str:
 
 
 _FORMS: dict[str, Callable[[Capture, Verdict, str | None], object]] = {
-    "json": _plain,
-    "slack": _slack,
+    "json": json_form,
+    "slack": slack_form,
 }

@@ -29,7 +29,8 @@ def read_tokens(auth: Auth) -> Tokens:
 def role_of(authorization: str, tokens: Tokens) -> Role | None:
     """Browsers resend a Basic password unasked, for any site's form, so it only ever reads."""
     scheme, _, value = authorization.partition(" ")
-    scheme, given = scheme.lower(), value.strip().encode(errors="replace")
+    # Alertmanager sends its token file as it is, with any byte-order mark.
+    scheme, given = scheme.lower(), value.strip("\ufeff ").encode(errors="replace")
     if scheme == "basic":
         try:
             given = base64.b64decode(given).partition(b":")[2]

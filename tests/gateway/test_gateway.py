@@ -1,0 +1,134 @@
+"""The gateway's settings, and whom it contacts, against servers that answer as told."""
+
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from calls import CONTROL, READ, Gateway, Stub, call, firing
+from harness import underrun
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import free_port
+
+from underrun.gateway.job import agree
+from underrun.records.cluster import Share
+from underrun.settings import hosts
+from underrun.settings.gateway import Daemons, GatewaySettings
+from underrun.settings.loader import all_keys
+
+ALERT = firing({"job_id": "team/train"})
+
+
+def prometheus_with(series, targets):
+    """`targets` maps an instance to its address."""
+
+    def answer(_):
+        result = [{"metric": {"job": "underrun", "instance": name}} for name in series]
+        listed = [
+            {"labels": {"job": "underrun", "instance": name}, "scrapeUrl": f"{url}/metrics"}
+            for name, url in targets.items()
+        ]
+        return 200, {"data": {"result": result, "activeTargets": listed}}
+
+    return Stub(answer)
+
+
+def test_only_listed_targets_are_contacted_and_no_redirect_is_followed(tmp_path):
+    with (
+        Stub() as bystander,
+        Stub(lambda _: (307, {}, ("Location", bystander.url))) as listed,
+        prometheus_with(["gpu1", bystander.address], {"gpu1": listed.url}) as prometheus,
+        Gateway(tmp_path, prometheus={"url": prometheus.url}) as gateway,
+    ):
+        answer = call(f"{gateway.url}/api/v1/alerts", ALERT)
+    assert "HTTP status 307" in answer.json["outcomes"][0]["reason"]
+    assert len(listed.requests) == 1 and bystander.requests == []
+    assert all("Authorization" not in request.headers for request in prometheus.requests)
+
+
+def test_without_prometheus_the_alert_is_to_be_sent_again_unless_hosts_are_listed(tmp_path):
+    down = {"url": f"http://127.0.0.1:{free_port()}"}
+    with Gateway(tmp_path / "a", prometheus=down) as gateway:
+        answer = call(f"{gateway.url}/api/v1/alerts", ALERT)
+        assert answer.status == 503 and "prometheus.url" in answer.json["outcomes"][0]["reason"]
+        assert call(f"{gateway.url}/-/ready", token=None).status == 200
+    with (
+        Stub(lambda _: (200, [])) as daemon,
+        Gateway(tmp_path / "b", {"hosts": [daemon.address]}, prometheus=down) as gateway,
+    ):
+        assert call(f"{gateway.url}/api/v1/alerts", ALERT).status == 200
+        assert len(daemon.requests) == 1
+
+
+def test_it_needs_its_token_and_takes_a_new_one_on_sighup(tmp_path):
+    with Stub(lambda _: (200, [])) as daemon, Gateway(tmp_path, {"hosts": daemon.url}) as gateway:
+        url = f"{gateway.url}/api/v1/alerts"
+        assert [call(url, ALERT, token).status for token in (None, READ)] == [401, 403]
+        Path(gateway.auth["control_token_file"]).write_text("new")
+        gateway.process.send_signal(signal.SIGHUP)
+        gateway.wait_for("Reloaded")
+        assert [call(url, ALERT, token).status for token in (CONTROL, "new")] == [401, 200]
+        assert [request.headers["Authorization"] for request in daemon.requests] == ["Bearer new"]
+        assert gateway.finish() == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("", "need prometheus.url or daemons.hosts"),
+        ("prometheus: {url: localhost:9090}", "begins with http://"),
+        ("daemons:\n  hosts: gpu[4-1]", "line 2: daemons.hosts is 'gpu[4-1]'"),
+    ],
+)
+def test_check_explains_a_mistake(tmp_path, text, complaint):
+    (config := tmp_path / "gateway.yaml").write_text(text)
+    result = underrun("gateway", "--config", config, "--check")
+    assert result.returncode == 2 and complaint in result.stderr, result.stderr
+
+
+def test_the_manual_gives_every_key():
+    manual = (Path(__file__).parents[2] / "docs" / "gateway.md").read_text()
+    keys = set(all_keys(GatewaySettings))
+    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
+    assert leaves <= set(re.findall(r"`([a-z_.]+)`", manual))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("gpu[08-10,3],login", "gpu08:7 gpu09:7 gpu10:7 gpu3:7 login:7"),
+        ("r[1-2]n[9-10]-ib", "r1n9-ib:7 r1n10-ib:7 r2n9-ib:7 r2n10-ib:7"),
+        ("a\nb, a:7 c:9", "a:7 b:7 c:9"),
+        ("10.0.0.[1-2]:9,[::1]:9,[::2]", "10.0.0.1:9 10.0.0.2:9 [::1]:9 [::2]:7"),
+    ],
+)
+def test_host_lists_expand_as_in_slurm(text, expected):
+    urls = Daemons(hosts=(hosts.expand(text),), port=7).urls
+    assert urls == [f"http://{address}" for address in expected.split()]
+
+
+def test_a_huge_host_list_is_refused_at_once():
+    with pytest.raises(ValueError, match="at most 20,000"):
+        hosts.expand("n[0-999999999]m[0-999999999]")
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.text("ab019[],-:./ @#?") | st.text())
+def test_any_host_list_gives_plain_addresses_or_is_explained(text):
+    try:
+        urls = Daemons(hosts=(hosts.expand(text),)).urls
+    except ValueError as expected:
+        assert "hosts" in str(expected)
+    else:
+        assert urls and all(re.fullmatch(r"http://([\w.-]+|\[[\w:.]+\]):\d+", url) for url in urls)
+
+
+def test_the_agreed_step_allows_for_the_delay_unless_ranks_count_apart():
+    def shares(*steps, step_s=0.1):
+        return [Share("job", "node", start_step=step, step_s=step_s) for step in steps]
+
+    assert agree(shares(100, 104, None), late_s=3) == 134
+    assert agree(shares(10, 11, step_s=60), late_s=3) == 12
+    assert agree(shares(100, 90_000), late_s=0) is None
+    assert agree(shares(None), late_s=0) is None
