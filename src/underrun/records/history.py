@@ -34,7 +34,7 @@ class Chart(Record, frozen=True):
 
     span_s: float
     step_us: dict[str, Series]
-    """The mean step, split into the timed causes and `other`. `None` where no step ended."""
+    """The mean step, split into causes and `other`. `None` where no step ended."""
     evaluating: tuple[bool, ...] = ()
     gpu_utilization_ratio: Series = ()
     """Empty if unknown throughout, like the rest."""

@@ -25,7 +25,8 @@ MAX_WARNINGS = 12
 MINOR_RATIO = 0.05
 """A cause with less of the time than this is rarely worth fixing first."""
 
-CPU_ONLY = "There are no GPU events, so the causes are judged on the training thread's time."
+_CPU_ONLY = "There are no GPU events, so the causes are judged on the training thread's time."
+_HOST_ONLY = "The job uses a GPU, but only the host's side was recorded."
 
 
 class Share(NamedTuple):
@@ -59,15 +60,25 @@ def traces(analysis: Analysis) -> tuple[TraceAnalysis, ...]:
     return analysis.ranks if isinstance(analysis, JobAnalysis) else (analysis,)
 
 
-def cpu_only(analysis: Analysis) -> bool:
-    return all(trace.gpu is None for trace in traces(analysis))
+def traced(analysis: Analysis) -> bool:
+    """A capture may hold only histories and stacks."""
+    return any(trace.breakdown_us or not trace.history for trace in traces(analysis))
+
+
+def basis(analysis: Analysis) -> str | None:
+    """Why the breakdown is of the training thread's time, if it is not of the GPU's."""
+    if any(trace.gpu for trace in traces(analysis)):
+        return None
+    return _HOST_ONLY if any(trace.host_only for trace in traces(analysis)) else _CPU_ONLY
 
 
 def scope(analysis: Analysis) -> str:
     """What the breakdown covers."""
     if isinstance(analysis, JobAnalysis):
-        return f"mean of {text.counted(len(analysis.ranks), 'rank')}"
-    steps = f", {text.counted(analysis.step_count, 'step')}" if analysis.step_count else ""
+        traced_in = "traces, " if analysis.history_decides else ""
+        return f"{traced_in}mean of {text.counted(len(analysis.ranks), 'rank')}"
+    noun = "traced step" if analysis.history else "step"
+    steps = f", {text.counted(analysis.step_count, noun)}" if analysis.step_count else ""
     return f"{wording.time(analysis.window_us)}{steps}"
 
 
@@ -82,8 +93,10 @@ def lesser_findings(trace: TraceAnalysis, verdict: Verdict) -> list[Finding]:
 
 def max_speedup(analysis: Analysis, verdict: Verdict) -> float | None:
     """The most that removing the verdict's cause could gain."""
-    if verdict.cause in ("healthy", "inconclusive"):
+    if verdict.cause in ("healthy", "inconclusive", "hang", "memory_growth"):
         return None
+    if lost := _stalled_ratio(analysis, verdict):
+        return 1 / (1 - lost) if lost < 1 else None
     if isinstance(analysis, TraceAnalysis):
         finding = main_finding(analysis, verdict)
         return finding.max_speedup if finding else None
@@ -94,6 +107,20 @@ def max_speedup(analysis: Analysis, verdict: Verdict) -> float | None:
         if verdict.cause == "straggler" and lag.rank == verdict.rank:
             total, lost = lag.step_us, lag.late_us
     return total / (total - lost) if 0 < lost < total else None
+
+
+def _stalled_ratio(analysis: Analysis, verdict: Verdict) -> float | None:
+    """What the verdict's cause takes, where the history decided it."""
+    if isinstance(analysis, JobAnalysis) and not analysis.history_decides:
+        return None
+    ratios = [
+        stall.ratio
+        for trace in traces(analysis)
+        if trace.history and trace.history.decides and verdict.rank in (None, trace.rank)
+        for stall in trace.history.stalls
+        if verdict.cause in (stall.cause, "straggler")
+    ]
+    return max(ratios, default=None)
 
 
 def main_loss(breakdown_us: Mapping[Part, float]) -> Share | None:

@@ -16,7 +16,7 @@ from underrun.records.analysis import (
     TraceAnalysis,
 )
 from underrun.records.captures import Verdict
-from underrun.report import digest, wording
+from underrun.report import digest, history, wording
 from underrun.report.wording import percent, time
 
 MAX_WIDTH = 100
@@ -26,6 +26,8 @@ LABEL_WIDTH = 13
 """Fits `communication`, the longest name of a cause."""
 TOP_ROWS = 5
 RANK_ROWS = 8
+LIBRARY_FRAMES = 3
+"""Of a stack, the innermost ones. The user's own frames are all shown."""
 
 Cell = str | Text
 
@@ -37,11 +39,15 @@ def print_verdict(verdict: Verdict, console: Console) -> None:
 def print_analysis(analysis: Analysis, console: Console) -> None:
     verdict = analysis.verdict
     _print_verdict(verdict, digest.max_speedup(analysis, verdict), console)
-    _print_breakdown(analysis, console)
-    if isinstance(analysis, JobAnalysis):
-        _print_ranks(analysis, console)
+    if verdict.cause == "hang":
+        _print_stacks(history.groups(analysis), console)
     else:
+        _print_history(analysis, console)
+    _print_breakdown(analysis, console)
+    if isinstance(analysis, TraceAnalysis):
         _print_trace(analysis, console)
+    elif digest.traced(analysis):
+        _print_ranks(analysis, console)
     _print_warnings(digest.warnings(analysis), console)
 
 
@@ -87,24 +93,51 @@ def _print_verdict(verdict: Verdict, max_speedup: float | None, console: Console
         _print_fields(known, console)
 
 
+def _print_stacks(groups: Sequence[history.Group], console: Console) -> None:
+    shown = [group for group in groups if group.matters][: history.MAX_GROUPS]
+    for group in shown:
+        role = ", the odd one out" if group.odd else ", training" if group.training else ""
+        console.print()
+        _print(_text(f"{group.who}{role}", "bold red" if group.odd else "bold"), console)
+        for depth, frame in enumerate(group.frames):
+            if depth < LIBRARY_FRAMES or not frame.library:
+                line = f"  {wording.source(frame)} in {frame.function}"
+                _print(_text(line, "dim" if frame.library else ""), console)
+    if hidden := len(groups) - len(shown):
+        _print(Text(f"\n{text.counted(hidden, 'more stack')} in the HTML report", "dim"), console)
+
+
+def _print_history(analysis: Analysis, console: Console) -> None:
+    if history.decides(analysis) and (told := history.telling(analysis)) and told[1].stalls:
+        rank, past = told
+        whose = "" if rank is None else f" on rank {rank}"
+        _print_heading(f"Before the trigger{whose} ({history.scope(past)})", console)
+        _print_shares(history.shares(past), past.stalls[0].cause, console)
+
+
 def _print_breakdown(analysis: Analysis, console: Console) -> None:
     shares = digest.shares(analysis.breakdown_us)
     if not shares:
         return
-    whose = "training thread's" if digest.cpu_only(analysis) else "GPU's"
+    basis = digest.basis(analysis)
+    whose = "training thread's" if basis else "GPU's"
     _print_heading(f"Where the {whose} time went ({digest.scope(analysis)})", console)
+    _print_shares(shares, analysis.verdict.cause, console)
+    if basis:
+        _print(Text(basis, "dim"), console)
+
+
+def _print_shares(shares: Sequence[digest.Share], blamed: str, console: Console) -> None:
     table = Table.grid(padding=(0, 2), expand=True)
     table.add_column(min_width=LABEL_WIDTH, no_wrap=True)
     table.add_column(justify="right", no_wrap=True)
     table.add_column(justify="right", no_wrap=True)
     table.add_column(no_wrap=True, overflow="crop", ratio=1)
     for share in shares:
-        colour = {"compute": "green", analysis.verdict.cause: "red"}.get(share.name, "yellow")
+        colour = {"compute": "green", "other": "dim", blamed: "red"}.get(share.name, "yellow")
         bar = Text("█" * round(share.ratio * BAR_WIDTH) or "▏", colour)
         table.add_row(Text(share.name), Text(time(share.time_us)), Text(percent(share.ratio)), bar)
     _print(table, console)
-    if digest.cpu_only(analysis):
-        _print(Text(digest.CPU_ONLY, "dim"), console)
 
 
 def _print_trace(trace: TraceAnalysis, console: Console) -> None:

@@ -7,6 +7,7 @@ from itertools import groupby
 from underrun import text
 from underrun.records.analysis import Part
 from underrun.records.captures import Cause
+from underrun.records.recording import Frame
 
 HEADLINES: dict[Cause, str] = {
     "input": "The job waits for its data",
@@ -42,6 +43,7 @@ MEANINGS: dict[Part, str] = {
     "inconclusive": "the trace does not say",
 }
 
+_INSTALLED = re.compile(r"^.*/(?:(?:site|dist)-packages|lib/python[\d.]+)/")
 _CPP_NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 
 
@@ -79,6 +81,11 @@ def clipped(name: str, limit: int) -> str:
 def short_name(name: str) -> str:
     """A kernel's name without the prefixes that most of them share."""
     return _CPP_NOISE.sub("", name)
+
+
+def source(frame: Frame) -> str:
+    """`file:line`, with a library's file named from its package on."""
+    return f"{_INSTALLED.sub('', frame.file) if frame.library else frame.file}:{frame.line}"
 
 
 def rank_list(ranks: Iterable[int]) -> str:

@@ -15,6 +15,10 @@ SIGN = (
     r"|safetensors/torch\.py\(\d+\): save|distributed/checkpoint/state_dict_saver\.py"
     r"|(?i:\b_?(save_(checkpoint|ckpt|pretrained)|(checkpoint|ckpt)[ _]sav(e|ing))\b)"
 )
+ADVICE = (
+    "Save less often, or in the background with torch.distributed.checkpoint.async_save. "
+    "Write to a local disk, and upload from another process."
+)
 # The ops of copying a bare storage off the GPU, which is how torch.save reads each tensor.
 _STORAGE_COPY = ("empty", "set_", "empty", "set_", "copy_")
 
@@ -54,8 +58,4 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
         else None,
         charge.location and charge.where,
     )
-    return Explanation(
-        summary,
-        "Save less often, or in the background with torch.distributed.checkpoint.async_save. "
-        "Write to a local disk, and upload from another process.",
-    )
+    return Explanation(summary, ADVICE)

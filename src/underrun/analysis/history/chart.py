@@ -1,6 +1,6 @@
 """The history up to the trigger, cut down to what a report can draw."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from underrun.analysis.history import stacks
 from underrun.analysis.history.past import Past
 from underrun.analysis.intervals import Floats
+from underrun.records.captures import Cause
 from underrun.records.history import Chart, Series, ThreadStack
 
 COLUMNS = 120
@@ -19,7 +20,7 @@ _TOP_FRAMES = 12
 _MOST_FRAMES = 32
 
 
-def draw(past: Past) -> Chart | None:
+def draw(past: Past, spent: Mapping[Cause, Floats]) -> Chart | None:
     if not past.steps:
         return None
     wanted_s = max(_LEAST_SPAN_S, _WINDOWS * past.window_s, 2 * (past.trigger_s - past.start_s))
@@ -33,7 +34,9 @@ def draw(past: Past) -> Chart | None:
 
     steps = in_columns(np.ones(len(past.duration)))
     steps[steps < 1e-9] = np.nan
-    times = {"other": past.other, **{str(cause): times for cause, times in past.spent.items()}}
+    # What samples charged to a line says nothing of the steps before the job slowed down.
+    times = {str(c): np.where(past.before, past.spent.get(c, 0), t) for c, t in spent.items()}
+    times = {"other": np.maximum(past.duration - sum(times.values()), 0), **times}
     usages = [(moment.at, moment.usage) for moment in past.moments if moment.usage]
     cpu = [(at, usage.cpu_seconds) for at, usage in usages if usage.cpu_seconds is not None]
     allocated = [(moment.at, moment.gpu_allocated_bytes) for moment in past.moments]

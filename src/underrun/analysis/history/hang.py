@@ -120,13 +120,12 @@ def judge(ranks: Sequence[TraceAnalysis]) -> Verdict | None:
 
 def _is_hung(past: Past) -> bool:
     recording, trigger = past.recording, past.capture.trigger
-    if past.process.pid in past.surroundings.silent:
-        return True
-    if recording.stalled_s is None:  # From py-spy, or before the first step.
-        return trigger == "hang"
+    if recording.stalled_s is None:  # Its agent gave nothing, or it has made no step.
+        return trigger == "hang" or past.process.pid in past.surroundings.silent
     if trigger == "hang":  # It may have moved on since, or be a healthy process of the same job.
         return recording.stalled_s >= (past.surroundings.window_s or 0) / 2
-    return recording.stalled_s >= max(_LEAST_S, _LEAST_STEPS * past.step_s)
+    longest_s = float(past.duration[past.window].max(initial=0))
+    return recording.stalled_s >= max(_LEAST_S, _LEAST_STEPS * past.step_s, 2 * longest_s)
 
 
 def _state(past: Past) -> str:

@@ -1,11 +1,13 @@
 """Which of the user's lines holds up the steps. The recorder says how long, and samples where."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from underrun.analysis.causes import checkpoint
 from underrun.analysis.history import stacks
 from underrun.analysis.history.past import SLOWER, Past, Sample
 from underrun.analysis.history.timed import Explanation
@@ -23,6 +25,7 @@ _MIN_SAMPLES = 3
 _BLAME_SHARE = 0.55
 # With no trace and no faster steps to compare with, a function must take this much of a step.
 _STEADY_SHARE = 1 / 3
+_SAVING = re.compile(r"(save|write)_?(checkpoint|ckpt|pretrained)|(checkpoint|ckpt)_?save")
 
 Lines = dict[Frame, float]
 
@@ -34,7 +37,22 @@ class Blame:
     """In each step."""
 
     def explain(self, past: Past) -> Explanation:
-        return Explanation(describe(past, self.line), ADVICE, stacks.location(self.line))
+        advice = checkpoint.ADVICE if self.is_saving(past) else ADVICE
+        return Explanation(describe(past, self.line), advice, stacks.location(self.line))
+
+    def is_saving(self, past: Past) -> bool:
+        """Whether it is the untimed rest of a checkpoint: gathering state, syncing, uploading."""
+        training = (s.stack for s in past.samples if s.activity == "backward")
+        # A function that also trains is the loop, and any of its lines may be the slow one.
+        loop = {frame.function for stack in training for frame in stack}
+        site = past.site_frame("checkpoint")
+        saver = site.function if site and loop and site.function not in loop else None
+        saving = [
+            any(frame.function == saver or _SAVING.search(frame.function) for frame in sample.stack)
+            for sample in past.samples_in(past.window)
+            if sample.frame == self.line and sample.activity in ("inside", "outside")
+        ]
+        return 2 * sum(saving) > len(saving)
 
 
 def find(past: Past, traced: bool) -> Blame | None:

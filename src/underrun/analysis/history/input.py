@@ -29,7 +29,9 @@ def explain(past: Past) -> Explanation:
         return Explanation(None, f"Raise the DataLoader's num_workers, or {_CHEAPER}.", None)
     line = None if loader.workers else busiest_line(past.samples_in(past.window, "data"))
     location = stacks.location(line or stacks.users_frame(past.stack(loader.stack)))
-    restarts = float(past.column("restart")[past.window].sum() / waited.sum())
+    # By whole steps, since the step that starts new workers has also waited for the old to end.
+    mid_epoch = waited[past.column("restart")[past.window] == 0]
+    restarts = float(1 - mid_epoch.mean() / waited.mean()) if len(mid_epoch) else 1.0
     if loader.workers <= 0:
         detail, advice = _no_workers(past, loader)
     elif restarts > 0.5:

@@ -14,6 +14,9 @@ from underrun.records.captures import Verdict
 from underrun.records.history import History, Stall
 from underrun.text import counted
 
+# A stall that strikes any rank at random falls unevenly in a window, but rarely by this much.
+_OVER_THE_OTHERS = 2
+
 
 def judge(ranks: Sequence[TraceAnalysis]) -> Verdict | None:
     """`None` leaves it to the traces."""
@@ -46,16 +49,16 @@ def _straggler(ranks: Sequence[TraceAnalysis]) -> Verdict | None:
     lost = [{_key(stall): stall.ratio * h.step_us for stall in h.stalls} for _, h in peers]
     # The lower median, since a straggler is among those counted.
     typical = {key: median_low(row.get(key, 0) for row in lost) for key in set().union(*lost)}
-    late = [
-        (excess_us, rank, history, stall)
-        for rank, history in peers
-        for stall in history.stalls
-        if (excess_us := stall.ratio * history.step_us - typical[_key(stall)])
-        >= max(MAIN_SHARE * history.step_us, typical[_key(stall)])
-    ]
+    late = []
+    for rank, history in peers:
+        for stall in history.stalls[:1]:
+            shared_us = typical[_key(stall)]
+            excess_us = stall.ratio * history.step_us - shared_us
+            if excess_us >= max(MAIN_SHARE * history.step_us, _OVER_THE_OTHERS * shared_us):
+                late.append((excess_us, rank, history, stall))
     # A rank that waits on a collective's handle looks like host code, unlike a timed stall.
     late = [entry for entry in late if entry[3].cause != "host"] or late
-    if not late or 2 * len({id(entry[1]) for entry in late}) > len(peers):
+    if not late or 2 * len(late) > len(peers):
         return None
     excess_us, rank, history, stall = max(late, key=lambda entry: entry[0])
     return _late(rank, history, stall, excess_us, len(peers) - 1)

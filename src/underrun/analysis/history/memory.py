@@ -82,5 +82,7 @@ def _evaluation_line(past: Past) -> str | None:
         for sample in samples
         if (outer := stacks.outside_the_model(sample.stack)) is not sample.stack
     ]
-    line = busiest_line(calls) or busiest_line(samples)
-    return stacks.location(line) or past.site("evaluation")
+    # A short pass may escape every sample. Waits for its loader are not counted as input.
+    loops = (past.stack(loader.stack) for loader in past.recording.loaders if not loader.wait_s)
+    line = busiest_line(calls) or busiest_line(samples) or stacks.users_frame(next(loops, ()))
+    return stacks.location(line)

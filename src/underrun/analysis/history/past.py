@@ -62,7 +62,8 @@ class Past:
         self.other = np.maximum(self.duration - sum(self.spent.values()), 0)
         earlier = self.ended_s <= self.trigger_s
         from_its_end_s = np.cumsum((self.duration * earlier)[::-1])[::-1] - self.duration
-        self.window: Mask = earlier & (from_its_end_s < span_s)
+        # The step that was under way at the trigger joins it.
+        self.window: Mask = (self.began_s < self.trigger_s) & (from_its_end_s < span_s)
         self.window_s, self.steps = float(self.duration[self.window].sum()), int(self.window.sum())
         self.step_s = self.window_s / (self.steps or 1)
         self.start_s = (
@@ -78,10 +79,13 @@ class Past:
     def stack(self, index: int) -> Stack:
         return tuple(self.recording.frames[frame] for frame in self.recording.stacks[index])
 
-    def site(self, phase: str) -> str | None:
+    def site_frame(self, phase: str) -> Frame | None:
         """The user's line that last entered a phase."""
         index = self.recording.sites.get(phase)
-        return None if index is None else stacks.location(stacks.users_frame(self.stack(index)))
+        return None if index is None else stacks.users_frame(self.stack(index))
+
+    def site(self, phase: str) -> str | None:
+        return stacks.location(self.site_frame(phase))
 
     @cached_property
     def training_stack(self) -> Stack:

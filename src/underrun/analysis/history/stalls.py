@@ -33,6 +33,8 @@ class Stalls(NamedTuple):
     """The one that grew comes first, or else the largest."""
     grew: bool
     """Whether the first explains why the job slowed down."""
+    spent: dict[Cause, Floats]
+    """In each step, by cause."""
 
     @property
     def main(self) -> Stall | None:
@@ -41,11 +43,15 @@ class Stalls(NamedTuple):
 
 def find(past: Past, traced: bool) -> Stalls:
     if not past.steps:
-        return Stalls((), False)
+        return Stalls((), False, past.spent)
     spent = dict(past.spent)
     explanations = {cause: timed.EXPLAIN.get(cause, input.explain) for cause in spent}
     if blamed := host.find(past, traced):
-        spent["host"], explanations["host"] = blamed.spent, blamed.explain
+        charged: Cause = "checkpoint" if blamed.is_saving(past) else "host"
+        timed_s = spent.get(charged, np.zeros_like(blamed.spent))
+        spent[charged] = timed_s + blamed.spent
+        if blamed.spent[past.window].sum() >= timed_s[past.window].sum():
+            explanations[charged] = blamed.explain
     found, added_s = [], {}
     for cause, all_times in spent.items():
         # In a trigger's window, even one stall is what set it off.
@@ -59,7 +65,7 @@ def find(past: Past, traced: bool) -> Stalls:
     least_s = _SLOWDOWN_SHARE * (past.step_s - (past.usual_s or 0))
     grown = {cause: seconds for cause, seconds in added_s.items() if seconds >= least_s}
     found.sort(key=lambda stall: (-grown.get(stall.cause, 0), -stall.ratio))
-    return Stalls(tuple(found), bool(grown))
+    return Stalls(tuple(found), bool(grown), spent)
 
 
 def _ratio(past: Past, cause: Cause, times: Floats) -> float:

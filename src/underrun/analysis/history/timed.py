@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from underrun.analysis.causes import checkpoint
 from underrun.analysis.history import stacks
 from underrun.analysis.history.past import Past, busiest_line
 from underrun.records.captures import Cause
@@ -15,12 +16,7 @@ class Explanation(NamedTuple):
 
 
 def _checkpoint(past: Past) -> Explanation:
-    return Explanation(
-        None,
-        "Save less often, or in the background with torch.distributed.checkpoint.async_save. "
-        "Write to a local disk, and upload from another process.",
-        past.site("checkpoint"),
-    )
+    return Explanation(None, checkpoint.ADVICE, past.site("checkpoint"))
 
 
 def _compile(past: Past) -> Explanation:
@@ -35,13 +31,16 @@ def _compile(past: Past) -> Explanation:
 
 def _gc(past: Past) -> Explanation:
     # A collection holds the GIL, so a sample that falls due in one is taken as it ends.
-    collecting = past.window & (past.spent["gc"] > past.other / 2)
+    collecting = past.window & (past.spent["gc"] > past.duration / 3)
+    samples = [
+        s for s in past.samples_in(collecting) if s.activity not in ("backward", "collective")
+    ]
     return Explanation(
         None,
         "Take any gc.collect() out of the training loop, and call gc.freeze() once the model and "
         "data are built, so that collections skip them. If that is not enough, call gc.disable(), "
         "and collect only every few hundred steps, on all ranks in the same step.",
-        past.site("gc") or stacks.location(busiest_line(past.samples_in(collecting))),
+        stacks.location(busiest_line(samples)),
     )
 
 

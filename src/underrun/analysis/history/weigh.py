@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from underrun.analysis import verdict
 from underrun.analysis.causes.host import ASK_FOR_STACKS
 from underrun.analysis.history import chart, gpus, hang, host, memory, stacks, stalls
-from underrun.analysis.history.past import SLOWER, TIMED, Past
+from underrun.analysis.history.past import TIMED, Past
 from underrun.analysis.history.stalls import Stalls
 from underrun.analysis.wording import percent, sentences
 from underrun.records.analysis import Finding, TraceAnalysis
@@ -20,7 +20,8 @@ from underrun.records.history import History, Stall
 from underrun.text import counted, duration
 
 # A stack sample cannot tell these from host code: each is time spent at some line.
-_SEEN_ONLY_BY_A_TRACE = ("sync", "copy", "launch", "communication", "warmup")
+_LIKE_HOST_CODE = ("sync", "copy", "launch", "communication", "warmup", "input")
+_STEADY_SHARE = 0.8
 # A cause is rare with less of the time than this, over this many times the traced steps.
 _RARE_SHARE = 0.05
 _RARE_STEPS = 10
@@ -50,7 +51,7 @@ def weigh(trace: TraceAnalysis, pasts: Sequence[Past]) -> TraceAnalysis:
         remarks,
         hung[0] if hung else None,
         () if trace.step_count else chart.threads(past),
-        chart.draw(past),
+        chart.draw(past, found.spent),
     )
     return replace(trace, verdict=gpus.add(judged or trace.verdict, remarks), history=history)
 
@@ -60,17 +61,16 @@ def _traced_ratio(trace: TraceAnalysis) -> float:
 
 
 def _without_lookalikes(found: Stalls, trace: TraceAnalysis, past: Past) -> Stalls:
-    """Drops a `host` stall if the trace has the slow steps, and knows them for something else."""
+    """Drops a `host` stall that is in every step, if the trace charges that time elsewhere."""
     stall = next((stall for stall in found.found if stall.cause == "host"), None)
-    if stall is None or trace.verdict.cause not in _SEEN_ONLY_BY_A_TRACE:
+    if stall is None or trace.verdict.cause not in _LIKE_HOST_CODE:
         return found
-    fast_us = 1e6 * past.step_s * (1 - stall.ratio)
-    lost_us = _traced_ratio(trace) * (trace.step_us or 0)
-    slow = (trace.step_us or 0) > SLOWER * fast_us
-    if not slow or lost_us < 1e6 * past.step_s * stall.ratio / 2:
+    steady = (found.spent["host"][past.window] > 0).mean() >= _STEADY_SHARE
+    traced_s = trace.breakdown_us.get("host", 0) / trace.step_count / 1e6
+    if not steady or traced_s >= past.step_s * stall.ratio / 2:
         return found
     rest = tuple(other for other in found.found if other is not stall)
-    return Stalls(rest, found.grew and found.found[0] is not stall)
+    return Stalls(rest, found.grew and found.found[0] is not stall, past.spent)
 
 
 def _informed(trace: TraceAnalysis, past: Past, found: Stalls) -> TraceAnalysis:

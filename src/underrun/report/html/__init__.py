@@ -12,8 +12,8 @@ from markupsafe import Markup
 from underrun import __version__, text
 from underrun.records.analysis import Analysis, JobAnalysis
 from underrun.records.captures import Capture
-from underrun.report import digest, wording
-from underrun.report.html import views
+from underrun.report import digest, history, wording
+from underrun.report.html import charts, views
 
 
 def render(analysis: Analysis | None, *, title: str, capture: Capture | None = None) -> str:
@@ -48,7 +48,13 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        digest=digest, views=views, wording=wording, version=__version__, counted=text.counted
+        charts=charts,
+        digest=digest,
+        history=history,
+        views=views,
+        wording=wording,
+        version=__version__,
+        counted=text.counted,
     )
     environment.filters.update(
         time=wording.time,

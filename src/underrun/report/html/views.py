@@ -13,6 +13,7 @@ DETAILED_RANKS = 8
 TABLE_ROWS = 12
 """With more steps or ranks than this, a chart shows them all and the table the notable ones."""
 PROCESS_ROWS = 64
+STACK_GROUPS = 48
 CHART_COLUMNS = 256
 """About three pixels each."""
 NAME_LIMIT = 300

@@ -1,0 +1,79 @@
+"""Picks out of the processes' histories what both reports say about them."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from underrun import text
+from underrun.records.analysis import Analysis, JobAnalysis
+from underrun.records.history import History
+from underrun.records.recording import Frame
+from underrun.report import digest, wording
+
+MAX_GROUPS = 12
+_MOST_NAMES = 3
+
+
+class Group(NamedTuple):
+    """Threads with one stack, in any ranks."""
+
+    who: str
+    frames: tuple[Frame, ...]
+    training: bool
+    odd: bool
+    """It is the training thread of the rank that the verdict names."""
+
+    @property
+    def matters(self) -> bool:
+        """Threads that are wholly in library code are nearly always idle helpers."""
+        return self.training or not all(frame.library for frame in self.frames)
+
+
+def decides(analysis: Analysis) -> bool:
+    if isinstance(analysis, JobAnalysis):
+        return analysis.history_decides
+    return bool(analysis.history and analysis.history.decides)
+
+
+def telling(analysis: Analysis) -> tuple[int | None, History] | None:
+    """The rank that the verdict names, or else the one that lost most, and its history."""
+    found = [(trace.rank, trace.history) for trace in digest.traces(analysis) if trace.history]
+    if not found:
+        return None
+    rank, history = max(
+        found,
+        key=lambda item: (item[0] == analysis.verdict.rank, sum(s.ratio for s in item[1].stalls)),
+    )
+    return rank if isinstance(analysis, JobAnalysis) else None, history
+
+
+def shares(history: History) -> list[digest.Share]:
+    """The window's stalls, and the rest of its time."""
+    if not history.window_s or history.hang:
+        return []
+    ratios = {str(stall.cause): stall.ratio for stall in history.stalls}
+    ratios["other"] = max(1 - sum(ratios.values()), 0)
+    return [digest.Share(name, 1e6 * history.window_s * r, r) for name, r in ratios.items() if r]
+
+
+def scope(history: History) -> str:
+    return f"{text.duration(history.window_s)}, {text.counted(history.window_steps, 'step')}"
+
+
+def groups(analysis: Analysis) -> list[Group]:
+    """The odd rank first, then training threads, then those in the user's code."""
+    members = defaultdict(list)
+    for trace in digest.traces(analysis):
+        for thread in trace.history.threads if trace.history else ():
+            odd = thread.training and trace.rank is not None and trace.rank == analysis.verdict.rank
+            members[thread.frames, thread.training, odd].append((trace.rank, thread.name))
+    several = isinstance(analysis, JobAnalysis)
+    found = [Group(_who(threads, several), *key) for key, threads in members.items()]
+    return sorted(found, key=lambda group: (not group.odd, not group.training, not group.matters))
+
+
+def _who(threads: list[tuple[int | None, str]], several: bool) -> str:
+    names = list(dict.fromkeys(name for _, name in threads))
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    named = ", ".join(wording.clipped(name, 40) for name in names[:_MOST_NAMES]) + more
+    ranks = {rank for rank, _ in threads if rank is not None}
+    return f"{wording.rank_list(ranks)}: {named}" if several and ranks else named

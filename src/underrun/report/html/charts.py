@@ -1,0 +1,82 @@
+"""The geometry of the history's charts. Lengths are percentages of a chart's width or height."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from underrun import text
+from underrun.records.history import Chart, History, Series
+
+# One long stall must not flatten the rest: the scale ends at this many times the window's step.
+_TALLEST_STEPS = 4
+_TICKS = 4
+
+
+class Column(NamedTuple):
+    height: float
+    parts_us: dict[str, float]
+    evaluating: bool
+    title: str
+
+
+class Steps(NamedTuple):
+    top_us: float
+    clipped: bool
+    columns: list[Column]
+    parts: list[str]
+
+
+class Line(NamedTuple):
+    label: str
+    latest: str
+    top: str
+    points: str
+
+
+def steps(history: History, chart: Chart) -> Steps:
+    by_column = [
+        {name: us for name, us in zip(chart.step_us, values, strict=False) if us}
+        for values in zip(*chart.step_us.values(), strict=False)
+    ]
+    totals = [sum(parts.values()) for parts in by_column]
+    tallest_us = max(totals, default=0)
+    top_us = min(tallest_us, _TALLEST_STEPS * history.step_us) or 1
+    columns = []
+    for index, (parts, total) in enumerate(zip(by_column, totals, strict=True)):
+        ago = text.duration(chart.span_s * (1 - (index + 0.5) / len(totals)))
+        each = ", ".join(f"{name} {text.duration(us / 1e6)}" for name, us in parts.items())
+        evaluating = any(chart.evaluating[index : index + 1])
+        title = f"{ago} before: {each or 'no step ended'}"
+        columns.append(Column(100 * min(total / top_us, 1), parts, evaluating, title))
+    drawn = [
+        name
+        for name, values in chart.step_us.items()
+        if max(filter(None, values), default=0) > top_us / 100
+    ]
+    return Steps(top_us, tallest_us > top_us, columns, drawn)
+
+
+def lines(chart: Chart) -> list[Line]:
+    drawn = (
+        _line("GPU utilization", chart.gpu_utilization_ratio, "{:.0%}".format, 1),
+        _line("GPU memory", chart.gpu_memory_bytes, text.size),
+        _line("Host memory", chart.host_memory_bytes, text.size),
+        _line("CPU cores", chart.cpu_cores, "{:.1f}".format, 1),
+    )
+    return [line for line in drawn if line]
+
+
+def ticks(chart: Chart) -> list[str]:
+    before = (chart.span_s * (1 - tick / _TICKS) for tick in range(_TICKS))
+    return [*(f"\N{MINUS SIGN}{text.duration(seconds)}" for seconds in before), "trigger"]
+
+
+def _line(
+    label: str, series: Series, say: Callable[[float], str], least_top: float = 0
+) -> Line | None:
+    """From zero, so that a wobble does not look like growth."""
+    known = [(index, value) for index, value in enumerate(series) if value is not None]
+    if len(known) < 2:
+        return None
+    top = max(least_top, *(value for _, value in known)) or 1
+    points = (f"{100 * (i + 0.5) / len(series):.1f},{100 * (1 - v / top):.0f}" for i, v in known)
+    return Line(label, say(known[-1][1]), say(top), " ".join(points))
