@@ -40,7 +40,7 @@ from underrun.records.cluster import Share, Summary  # noqa: E402
 
 GPUS = 8
 REACH_TARGET_S, SCRAPE_TARGET_S, MEMORY_TARGET_MIB = 5.0, 0.05, 64
-SLOW_S = 1.0
+SLOW_S, STEP_S = 1.0, 0.03
 CLUSTER_GPUS, SCRAPED_GPUS, SCRAPE_INTERVAL_S = 10_000, 1_000, 15
 
 
@@ -124,13 +124,14 @@ def full_node(scrape):
 def watch(daemon, done):
     """The slowest scrape, and the most memory of the daemon and its NVML child, until `done()`."""
     process = psutil.Process(daemon.program.pid)
-    resident, slowest_s, most = [process, *process.children()], 0.0, 0
+    children = [child for child in process.children() if "nvml" in " ".join(child.cmdline())]
+    resident, slowest_s, most = [process, *children], 0.0, 0
     while not done():
         began = time.perf_counter()
         daemon.scrape()
         slowest_s = max(slowest_s, time.perf_counter() - began)
         most = max(most, sum(one.memory_full_info().pss for one in resident))
-        time.sleep(0.02)
+        time.sleep(0.1)
     return slowest_s, most / 2**20
 
 
@@ -149,6 +150,7 @@ def reach(directory, daemon, fleet, job_id):
         assert answer.status == 200, answer.body
         scrape_s, memory_mib = watch(daemon, lambda: "Capture 2" in gateway.output)
         verdict_s = time.monotonic() - began
+        cpu_s = sum(psutil.Process(gateway.pid).cpu_times()[:2])
         peak = Path(f"/proc/{gateway.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
     capture = daemon.captures()[0]
     assert capture["state"] == "done", capture["reason"]
@@ -156,12 +158,12 @@ def reach(directory, daemon, fleet, job_id):
     notes = Counter(node["note"] for node in capture["nodes"] if node["note"])
     assert notes.total() == silent, notes
     times, steps = zip(*fleet.ordered_at.values(), strict=True)
-    assert len(times) == count - silent and set(steps) == {capture["processes"][0]["first_step"]}
+    assert len(times) == count - silent and len(set(steps)) == 1 and None not in steps
     reach_s = max(times) - began
     print(f"{count:,} simulated daemons, {silent} of them dead or hung:")
     print(f"  alert to the last live daemon's order  {reach_s:.1f} s (target {REACH_TARGET_S:.0f})")
     print(f"  alert to the verdict of {len(capture['processes']):,} ranks    {verdict_s:.1f} s")
-    print(f"  gateway's peak memory                  {int(peak) / 1024:.0f} MiB")
+    print(f"  gateway                                {int(peak) >> 10} MiB, {cpu_s:.1f} CPU s")
     print(f"  storing daemon                         {memory_mib:.0f} MiB PSS, ", end="")
     print(f"slowest scrape {scrape_s * 1000:.0f} ms")
     return (
@@ -200,7 +202,12 @@ def main():
         wait_until(lambda: len(daemon.metric("underrun_job_gpu_info")) == GPUS, "the job's GPUs")
         job_id, summaries = daemon.status()["jobs"][0]["job"]["id"], make_summaries(daemon, count)
         metrics = full_node(daemon.scrape())
-        fleet = Fleet(count, lambda n: Share(job_id, f"node{n}", ranks_of(n)), summaries, "")
+        step = daemon.processes()[0]["steps"]
+
+        def share(node):
+            return Share(job_id, f"node{node}", ranks_of(node), start_step=step, step_s=STEP_S)
+
+        fleet = Fleet(count, share, summaries, "")
         met = reach(directory, daemon, fleet, job_id)
         load_on_prometheus(directory, metrics)
     sys.exit(0 if met else 1)

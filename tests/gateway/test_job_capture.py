@@ -45,7 +45,7 @@ def test_a_stopped_daemon_is_named_and_the_next_rank_stores_the_capture(cluster,
     assert result.returncode == 0, result.stderr
     capture = other.captures()[0]
     assert f"underrun show {capture['id']}" in result.stdout
-    assert f"{lowest.url} (did not answer in 3 s)" in capture["verdict"]["summary"]
+    assert f"{lowest.url} (did not answer in 2 s)" in capture["verdict"]["summary"]
 
 
 def test_two_gateways_with_one_alert_capture_once(cluster, tmp_path):
@@ -95,6 +95,18 @@ def test_prometheus_finds_the_whole_job_from_one_gpu_and_no_text_steers_it(clust
             answer = call(f"{gateway.url}/api/v1/alerts", firing(labels))
             assert answer.status == 200 and reason in answer.json["outcomes"][0]["reason"]
     assert bystander.requests == []
+
+
+def test_a_hang_is_traced_to_its_rank_across_nodes(cluster):
+    stuck = cluster.nodes[1].job.process
+    stuck.send_signal(signal.SIGSTOP)
+    try:
+        result = capture_job(cluster, "--hosts", ",".join(cluster.urls), "--json")
+    finally:
+        stuck.send_signal(signal.SIGCONT)
+    assert result.returncode == 0, result.stderr
+    verdict = json.loads(result.stdout)["verdict"]
+    assert (verdict["cause"], verdict["rank"]) == ("hang", 1), verdict
 
 
 def test_what_goes_wrong_is_explained(cluster, tmp_path):

@@ -100,7 +100,9 @@ class JobCapture:
         await asyncio.gather(*map(self._collect, started))
         if len(self._nodes) == 1:
             with contextlib.suppress(Failure):
-                return await self._link.ask(started[0].route("captures/{id}"), Capture)
+                return await self._link.ask(
+                    started[0].route("captures/{id}"), Capture, None, POLL_S
+                )
             raise self._nothing_given()
         capture = await self._join([node for node in started if node.summary])
         if capture.verdict:
@@ -126,7 +128,7 @@ class JobCapture:
     async def _order(self, node: _Node, order: Order) -> int | None:
         """Returns the status of a refusal."""
         try:
-            node.capture_id = await self._link.ask(node.route("shares/order"), str, order)
+            node.capture_id = await self._link.ask(node.route("shares/order"), str, order, POLL_S)
         except Failure as failure:
             node.note = str(failure)
             return failure.status

@@ -64,4 +64,6 @@ async def serve(settings: GatewaySettings) -> None:
         systemd.notify("STOPPING=1")
         if routes.under_way:
             await asyncio.wait(routes.under_way, timeout=GRACE_S)
+        for task in routes.under_way:
+            task.cancel()
     log.info("Stopped")

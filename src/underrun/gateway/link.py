@@ -1,11 +1,13 @@
 """Requests to a daemon, a gateway or Prometheus, with failures in plain words."""
 
 import asyncio
+import contextlib
 import io
 import os
 import resource
 import socket
 import ssl
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,6 +24,8 @@ T = TypeVar("T")
 
 MAX_ANSWER_BYTES = 16 * 2**20
 MAX_REASON_CHARACTERS = 1000
+TURNS, TURN_S = 64, 0.2
+"""Requests begin this many at a time. Begun all at once on a busy machine, all would end late."""
 
 
 class Failure(UnderrunError):
@@ -50,6 +54,7 @@ class Link:
         headers = {"Authorization": f"Bearer {read_token(token_file)}"} if token_file else {}
         self.credentials = headers, context
         self._max_bytes = max_bytes
+        self._turns = asyncio.Semaphore(TURNS)
 
     @classmethod
     def to(cls, daemons: Daemons) -> "Link":
@@ -81,7 +86,8 @@ class Link:
     async def fetch(self, url: str, body: object = None, extra_s: float = 0) -> bytes:
         timeout_s = self.timeout_s + extra_s
         try:
-            status, data = await asyncio.wait_for(self._exchange(url, body), timeout_s)
+            async with self._turn():
+                status, data = await asyncio.wait_for(self._exchange(url, body), timeout_s)
         except asyncio.TimeoutError:
             raise Failure(f"did not answer in {duration(timeout_s)}") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
@@ -93,6 +99,15 @@ class Link:
         except (ValueError, RecursionError):
             reason = f"answered with HTTP status {status}"
         raise Failure(reason, status)
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """A slow request goes on without its turn, so that dead nodes hold nobody up."""
+        await self._turns.acquire()
+        with contextlib.ExitStack() as turn:
+            turn.callback(self._turns.release)
+            turn.callback(asyncio.get_running_loop().call_later(TURN_S, turn.close).cancel)
+            yield
 
     async def _exchange(self, url: str, body: object) -> tuple[int, bytes]:
         method, data = "GET", None
