@@ -17,7 +17,7 @@ from underrun.records.recording import Recording, Surroundings
 from underrun.text import printable
 
 ASKED_WINDOWS_S = (15.0, 120.0, 600.0)
-"""No trigger says how far back to look. The shortest in which a stall recurs is used."""
+"""No trigger says how far back to look. The one in which a stall stands out most is used."""
 _NO_TRACE = TraceAnalysis(
     Verdict("inconclusive", "The process gave no trace and no stacks.", "Capture again."),
     (), 0.0, {}, None,

@@ -16,6 +16,7 @@ from underrun.text import counted
 
 # A stall that strikes any rank at random falls unevenly in a window, but rarely by this much.
 _OVER_THE_OTHERS = 2
+_NO_FAULT = ("healthy", "inconclusive")
 
 
 def judge(ranks: Sequence[TraceAnalysis]) -> Verdict | None:
@@ -85,12 +86,16 @@ def _late(
 
 
 def _shared(ranks: Sequence[TraceAnalysis]) -> Verdict | None:
-    """The cause that most ranks have from their histories, or any, if none has a trace."""
+    """The commonest cause among the histories, unless ranks with traces outnumber it."""
     decided = [r for r in ranks if r.history and r.history.decides and not r.history.hang]
     if not decided:
         return None
-    cause, count = Counter(rank.verdict.cause for rank in decided).most_common(1)[0]
-    if 2 * count <= len(ranks) and any(rank.step_count for rank in ranks):
+    counts = Counter(rank.verdict.cause for rank in decided)
+    cause = max(counts, key=lambda cause: (cause not in _NO_FAULT, counts[cause]))
+    count = counts[cause]
+    # Processes that do not keep in step are well or ill each by itself.
+    in_step = cause in _NO_FAULT or any((rank.world_size or 1) > 1 for rank in ranks)
+    if in_step and 2 * count <= len(ranks) and any(rank.step_count for rank in ranks):
         return None
     worst = max((rank for rank in decided if rank.verdict.cause == cause), key=_main_ratio)
     lead = f"The verdict is {cause} on {count} of {counted(len(ranks), 'rank')}. On {_name(worst)}:"

@@ -28,13 +28,11 @@ _RARE_STEPS = 10
 
 
 def weigh(trace: TraceAnalysis, pasts: Sequence[Past]) -> TraceAnalysis:
-    """`pasts` are windows to try in turn. `trace` has no steps if the process gave none."""
-    for past in pasts:
-        found = stalls.find(past, bool(trace.step_count))
-        if found.main:
-            break
+    """`pasts` are windows to choose from, shortest first. `trace` may have no steps."""
+    windows = [(past, stalls.find(past, bool(trace.step_count))) for past in reversed(pasts)]
+    past, found = max(windows, key=lambda w: (w[1].grew, w[1].main.ratio if w[1].main else 0))
     found = _without_lookalikes(found, trace, past)
-    on_a_gpu = bool(past.process.gpus) or past.uses_cuda
+    on_a_gpu = trace.host_only or bool(past.process.gpus) or past.uses_cuda
     trace = _informed(replace(trace, host_only=on_a_gpu and not trace.gpu), past, found)
     hung = None if trace.step_count else hang.find(past)
     ending = hung[1] if hung else memory.find(past)

@@ -1,0 +1,122 @@
+"""Stragglers and hangs, from the ranks of one node or of several."""
+
+import msgspec
+import pytest
+
+from underrun.analysis import combine
+from underrun.records.analysis import TraceAnalysis
+from underrun.records.samples import ProcessUsage
+
+BACKWARD = "torch/autograd/graph.py:9:_engine_run_backward train.py:21:main"
+BARRIER = "torch/distributed/distributed_c10d.py:9:barrier train.py:28:main"
+LOG = "train.py:50:report train.py:26:main"
+QUEUE = "lib/threading.py:9:wait lib/queue.py:9:get train.py:80:fetch train.py:18:main"
+SAVE = "torch/serialization.py:9:save train.py:40:store train.py:25:main"
+ITEM = "train.py:23:main"
+
+
+def stalled(process, stalls, trace="healthy"):
+    return [
+        process(rank, len(stalls), trace).train(2000).train(650, (4, *stall), every=100)
+        for rank, stall in enumerate(stalls)
+    ]
+
+
+def hung(process, stacks, world_size=None):
+    return [
+        process(rank, world_size or len(stacks)).train(3000).hang(stack)
+        for rank, stack in enumerate(stacks)
+    ]
+
+
+def through_json(analysis):
+    return msgspec.json.decode(msgspec.json.encode(analysis), type=TraceAnalysis)
+
+
+@pytest.mark.parametrize("trace", ["healthy", None])
+@pytest.mark.parametrize(
+    ("stalls", "rank", "own", "line"),
+    [
+        ([(BACKWARD,), (LOG,)], 1, "host", 50),
+        ([(SAVE, "checkpoint"), (BARRIER,), (BARRIER,)], 0, "checkpoint", 40),
+        ([(ITEM,), (SAVE, "checkpoint")], 1, "checkpoint", 40),
+        ([(ITEM,), (ITEM,), (LOG,), (ITEM,)], 2, "host", 50),
+    ],
+)
+def test_an_occasional_straggler_is_named_with_its_own_cause(
+    capture, process, stalls, rank, own, line, trace
+):
+    verdict = capture(*stalled(process, stalls, trace)).verdict
+    assert (verdict.cause, verdict.rank) == ("straggler", rank)
+    assert f"own cause is {own}" in verdict.summary
+    assert verdict.location.startswith(f"train.py:{line} ")
+
+
+def test_a_stall_on_every_rank_is_no_straggler(capture, process):
+    verdict = capture(*stalled(process, [(SAVE, "checkpoint")] * 3)).verdict
+    assert (verdict.cause, verdict.rank) == ("checkpoint", None)
+
+
+def test_a_stalled_process_is_named_beside_a_sound_one_that_does_not_wait_for_it(capture, process):
+    sound = process(0, 1, "healthy").train(3850)
+    saving = process(1, 1, "healthy").train(2000).train(650, (4, SAVE, "checkpoint"), every=100)
+    assert capture(sound, saving).verdict.cause == "checkpoint"
+
+
+def test_ranks_of_several_nodes_combine_from_their_records_alone(capture, process):
+    for ranks, trigger, cause in (
+        (stalled(process, [(BACKWARD,), (BACKWARD,), (LOG,)]), "slowdown", "straggler"),
+        (hung(process, [BACKWARD, BACKWARD, QUEUE]), "hang", "hang"),
+    ):
+        verdict = combine([through_json(capture(rank, trigger=trigger)) for rank in ranks]).verdict
+        assert (verdict.cause, verdict.rank) == (cause, 2)
+
+
+@pytest.mark.parametrize(
+    ("stacks", "rank", "line"),
+    [
+        ([BARRIER, QUEUE], 1, 80),
+        ([LOG, BACKWARD], 0, 50),
+        ([BACKWARD, BARRIER], 1, 28),
+        ([ITEM, BARRIER, ITEM], 1, 28),
+        ([BACKWARD, BARRIER, QUEUE], 2, 80),
+        ([BACKWARD, QUEUE, QUEUE], 1, 80),
+    ],
+)
+def test_a_hang_names_the_odd_rank_out_at_the_users_line(capture, process, stacks, rank, line):
+    verdict = capture(*hung(process, stacks), trigger="hang").verdict
+    assert (verdict.cause, verdict.rank) == ("hang", rank)
+    assert verdict.location.startswith(f"train.py:{line} ")
+
+
+def test_ranks_that_all_wait_point_to_the_other_nodes(capture, process):
+    verdict = capture(*hung(process, [BARRIER] * 2, world_size=8), trigger="hang").verdict
+    assert (verdict.cause, verdict.rank, verdict.location) == ("hang", None, "train.py:28 in main")
+    assert "6 more ranks" in verdict.summary
+
+
+def test_a_deadlock_names_the_other_thread(capture, process):
+    job = process().train(100).hang(QUEUE)
+    job.threads |= {"uploader": "train.py:90:upload lib/threading.py:9:run", "idle": "lib/a.py:1:f"}
+    summary = capture(job, trigger="hang").verdict.summary
+    assert "`uploader` is at train.py:90 in upload" in summary
+    assert "idle" not in summary
+
+
+@pytest.mark.parametrize(("stopped", "fix"), [(True, "kill -CONT"), (False, "py-spy")])
+def test_a_silent_rank_is_the_odd_one_even_without_stacks(capture, process, stopped, fix):
+    ranks = hung(process, [BACKWARD] * 3)
+    ranks[1].silent, ranks[1].usage = "it is silent", lambda at: ProcessUsage(stopped=stopped)
+    verdict = capture(*ranks, trigger="hang").verdict
+    assert (verdict.cause, verdict.rank) == ("hang", 1)
+    assert "It is silent." in verdict.summary
+    assert fix in verdict.advice
+
+
+def test_a_capture_that_was_asked_for_finds_a_hang_too(capture, process):
+    assert capture(process().train(100).hang(QUEUE), trigger="manual").verdict.cause == "hang"
+
+
+def test_waiting_for_a_rank_that_makes_progress_is_no_hang(capture, process):
+    waiting, working = process(0, 2).train(100).hang(BARRIER), process(1, 2).train(100)
+    assert capture(waiting, working, trigger="manual").verdict.cause != "hang"
