@@ -1,4 +1,4 @@
-"""One rank of a DDP job over gloo. SIGUSR1 turns its input slow."""
+"""One rank of a DDP job over gloo. SIGUSR1 turns its input slow, and SIGUSR2 stuck or free."""
 
 import signal
 import time
@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset
 
-slow, images = [], torch.randn(16, 128, 128)
-signal.signal(signal.SIGUSR1, lambda *_: slow.append(True))
+flags, images = set(), torch.randn(16, 128, 128)
+signal.signal(signal.SIGUSR1, lambda *_: flags.add("slow"))
+signal.signal(signal.SIGUSR2, lambda *_: flags.symmetric_difference_update({"stuck"}))
 
 
 class Rows(Dataset):
@@ -16,7 +17,9 @@ class Rows(Dataset):
         return 10**6
 
     def __getitem__(self, _):
-        if slow:
+        while "stuck" in flags:
+            time.sleep(0.1)
+        if "slow" in flags:
             time.sleep(0.15)
         return images
 

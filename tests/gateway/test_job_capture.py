@@ -99,14 +99,14 @@ def test_prometheus_finds_the_whole_job_from_one_gpu_and_no_text_steers_it(clust
 
 def test_a_hang_is_traced_to_its_rank_across_nodes(cluster):
     stuck = cluster.nodes[1].job.process
-    stuck.send_signal(signal.SIGSTOP)
+    stuck.send_signal(signal.SIGUSR2)
     try:
         result = capture_job(cluster, "--hosts", ",".join(cluster.urls), "--json")
     finally:
-        stuck.send_signal(signal.SIGCONT)
+        stuck.send_signal(signal.SIGUSR2)
     assert result.returncode == 0, result.stderr
     verdict = json.loads(result.stdout)["verdict"]
-    assert (verdict["cause"], verdict["rank"]) == ("hang", 1), verdict
+    assert (verdict["cause"], verdict.get("rank")) == ("hang", 1), verdict
 
 
 def test_what_goes_wrong_is_explained(cluster, tmp_path):

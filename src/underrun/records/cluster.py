@@ -56,7 +56,11 @@ class Alarm(Record, frozen=True):
 
 def describe(nodes: Sequence[CapturedNode]) -> str:
     """Nodes that gave nothing, each with why."""
-    named = [f"{node.name or node.address} ({node.note})" for node in nodes[:_MOST_DESCRIBED]]
+    named = []
+    for node in nodes[:_MOST_DESCRIBED]:
+        span = " to ".join(map(str, dict.fromkeys(node.ranks[:1] + node.ranks[-1:])))
+        ranks = f" with rank{'s' if node.ranks[1:] else ''} {span}" if span else ""
+        named.append(f"{node.name or node.address}{ranks} ({node.note})")
     more = f" and {len(nodes) - len(named):,} more" if len(nodes) > len(named) else ""
     return ", ".join(named) + more
 
