@@ -18,7 +18,7 @@ _SLOWED_SHARE = 0.2
 _SLOWDOWNS = {
     "thermal": "Have the node's cooling checked, or move the job to another GPU.",
     "hardware": "Have the node's power supply and cooling checked.",
-    "power": "Compare the power limit with its default: nvidia-smi -q -d POWER.",
+    "power": "Compare the power limit with its default: `nvidia-smi -q -d POWER`.",
 }
 
 

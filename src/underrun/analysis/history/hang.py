@@ -23,18 +23,19 @@ _STATES = {
     "data": (
         "waiting for a batch",
         "Look at the Dataset and the storage that it reads. A worker that is forked while a "
-        'thread holds a lock never gets it: try multiprocessing_context="spawn", and set timeout=.',
+        'thread holds a lock never gets it: try `multiprocessing_context="spawn"`, and set '
+        "a `timeout`.",
     ),
     "checkpoint": (
         "saving a checkpoint",
         "Check that the file system answers and has room. All ranks must enter a distributed save.",
     ),
-    "compile": ("compiling", "Run with TORCH_LOGS=dynamo,inductor to see where it stops."),
+    "compile": ("compiling", "Run with `TORCH_LOGS=dynamo,inductor` to see where it stops."),
     "collective": (
         "in a collective",
         "Every rank must call the same collectives in the same order. Look for one under a "
         "condition, or for ranks with different numbers of batches. "
-        "TORCH_DISTRIBUTED_DEBUG=DETAIL reports a mismatch.",
+        "`TORCH_DISTRIBUTED_DEBUG=DETAIL` reports a mismatch.",
     ),
     "backward": (
         "in backward",
@@ -51,7 +52,7 @@ _STATES = {
         f"Find what that line waits for. Threads must take locks in the same order. {_TIMEOUT}",
     ),
 }
-_STOPPED = "stopped", "Resume it with kill -CONT, detach the debugger or thaw the cgroup."
+_STOPPED = "stopped", "Resume it with `kill -CONT`, detach the debugger or thaw the cgroup."
 _HOLDS_GIL = "holding the GIL", "A native call has not returned: see `py-spy dump --native`."
 
 

@@ -26,7 +26,7 @@ _STORAGE = "copy the data to a local disk, or pack small files into shards"
 def explain(past: Past) -> Explanation:
     waited = past.spent["input"][past.window]
     if (loader := _slowest_loader(past)) is None:
-        return Explanation(None, f"Raise the DataLoader's num_workers, or {_CHEAPER}.", None)
+        return Explanation(None, f"Raise the DataLoader's `num_workers`, or {_CHEAPER}.", None)
     line = None if loader.workers else busiest_line(past.samples_in(past.window, "data"))
     location = stacks.location(line or stacks.users_frame(past.stack(loader.stack)))
     # By whole steps, since the step that starts new workers has also waited for the old to end.
@@ -53,15 +53,16 @@ def _no_workers(past: Past, loader: Loader) -> tuple[str, str]:
     needed = math.ceil(waited_s / max(past.window_s - waited_s, waited_s / _MOST_WORKERS)) + 1
     cores = _rate(past, lambda usage: usage.cpu_seconds)
     blocked = cores is not None and 1 - cores > _BLOCKED_SHARE * waited_s / past.window_s
-    pin = " and pin_memory=True" if past.process.gpus and not loader.pin_memory else ""
+    pin = " and `pin_memory=True`" if past.process.gpus and not loader.pin_memory else ""
     return sentences(
-        f"The DataLoader of {quoted(loader.dataset)} has too few workers: with num_workers=0, "
+        f"The DataLoader of {quoted(loader.dataset)} has too few workers: with `num_workers=0`, "
         "batches load on the training thread.",
         "It gets little CPU meanwhile: it is blocked on I/O, or else short of a core."
         if blocked
         else None,
     ), sentences(
-        f"Set num_workers={min(needed, _MOST_WORKERS)} or more, with persistent_workers=True{pin}.",
+        f"Set `num_workers={min(needed, _MOST_WORKERS)}` or more, with "
+        f"`persistent_workers=True`{pin}.",
         f"If it waits for storage, {_STORAGE}." if blocked else None,
     )
 
@@ -75,7 +76,7 @@ def _restarts(loader: Loader, share: float) -> tuple[str, str]:
         )
     return (
         f"{at_starts}: the workers of {quoted(loader.dataset)} restart each epoch.",
-        "Set persistent_workers=True in the DataLoader.",
+        "Set `persistent_workers=True` in the DataLoader.",
     )
 
 
@@ -84,7 +85,7 @@ def _workers(past: Past, loader: Loader) -> tuple[str, str]:
     whose = f"The DataLoader of {quoted(loader.dataset)} has {counted(count, 'worker')}"
     running = _rate(past, lambda usage: usage.worker_cpu_seconds)
     if running is None:
-        return f"{whose}.", f"If the job has idle cores, raise num_workers. If not, {_CHEAPER}."
+        return f"{whose}.", f"If the job has idle cores, raise `num_workers`. If not, {_CHEAPER}."
     queued = _rate(past, lambda usage: usage.worker_runqueue_seconds) or 0.0
     throttled = _rate(past, lambda usage: usage.throttled_seconds) or 0.0
     cores = _rate(past, lambda usage: usage.cpu_seconds) or 0.0
@@ -113,7 +114,7 @@ def _workers(past: Past, loader: Loader) -> tuple[str, str]:
     return (
         f"{whose}, which is too few: busy {percent(min(running / count, 1))} of the time, with "
         "cores to spare.",
-        f"Raise num_workers to {needed}, or as far as the job's cores allow. Beyond that, "
+        f"Raise `num_workers` to {needed}, or as far as the job's cores allow. Beyond that, "
         f"{_CHEAPER}.",
     )
 

@@ -12,7 +12,7 @@ from underrun.text import duration, size
 # The agent reads the allocator, and reports it, once a second each.
 _GPU_LAG_S = 2.0
 _RETAINED_GRAPH = (
-    "Run evaluation under torch.no_grad(), and keep loss.item() rather than the tensor, which "
+    "Run evaluation under `torch.no_grad()`, and keep `loss.item()` rather than the tensor, which "
     "holds its whole graph."
 )
 _KEPT_TENSORS = (

@@ -22,9 +22,9 @@ def _checkpoint(past: Past) -> Explanation:
 def _compile(past: Past) -> Explanation:
     return Explanation(
         None,
-        "The job keeps recompiling: run with TORCH_LOGS=recompiles to see which guard fails. If "
-        "shapes vary, pad them to a few sizes or pass dynamic=True to torch.compile; pass changing "
-        "numbers as tensors.",
+        "The job keeps recompiling: run with `TORCH_LOGS=recompiles` to see which guard fails. If "
+        "shapes vary, pad them to a few sizes or pass `dynamic=True` to `torch.compile`; pass "
+        "changing numbers as tensors.",
         past.site("compile"),
     )
 
@@ -37,9 +37,9 @@ def _gc(past: Past) -> Explanation:
     ]
     return Explanation(
         None,
-        "Take any gc.collect() out of the training loop, and call gc.freeze() once the model and "
-        "data are built, so that collections skip them. If that is not enough, call gc.disable(), "
-        "and collect only every few hundred steps, on all ranks in the same step.",
+        "Take any `gc.collect()` out of the training loop, and call `gc.freeze()` once the model "
+        "and data are built, so that collections skip them. If that is not enough, call "
+        "`gc.disable()`, and collect only every few hundred steps, on all ranks in the same step.",
         stacks.location(busiest_line(samples)),
     )
 

@@ -161,7 +161,7 @@ def _unseen(trace: TraceAnalysis, past: Past) -> Verdict:
                 f"The training thread is at {location}." if location else None,
             ),
             "Capture again once the job makes steps. A loop with no optimizer must call "
-            "underrun.step().",
+            "`underrun.step()`.",
             location=location,
         )
     busy = past.utilization
