@@ -1,6 +1,7 @@
 """Analyses made to order: every field filled, with any name in every place that takes one."""
 
 import pytest
+from msgspec.structs import replace
 
 from underrun.records.analysis import (
     Copies,
@@ -18,7 +19,9 @@ from underrun.records.analysis import (
     TraceAnalysis,
 )
 from underrun.records.captures import Capture, CapturedProcess, Verdict
+from underrun.records.history import Chart, Hang, History, Stall, ThreadStack
 from underrun.records.jobs import Job
+from underrun.records.recording import Frame
 
 STEP_US = 10_000.0
 PARTS_US = {"input": 6000.0, "compute": 3000.0, "gc": 1000.0}
@@ -102,6 +105,40 @@ def job(size, straggler=1, name="aten::mm", steps=3):
     )
 
 
+def chart():
+    """Ten usual steps' columns, nine with a stall, and one in which no step ended."""
+    step_us = {
+        "other": (STEP_US,) * 19 + (None,),
+        "checkpoint": (0,) * 10 + (30_000,) * 9 + (None,),
+    }
+    utilization = (0.9,) * 10 + (None,) + (0.25,) * 9
+    return Chart(120, step_us, (True,) + (False,) * 19, utilization, (2**30,) * 20)
+
+
+def stalled(name="save", rank=None):
+    """A trace that missed what its history shows."""
+    stall = Stall("checkpoint", 0.75, f"Saves in {name}.", "Save less.", f"train.py:9 in {name}")
+    history = History(77, 900, 30, 750, STEP_US, (stall,), True, chart=chart())
+    verdict = Verdict("checkpoint", stall.summary, stall.advice, location=stall.location)
+    return replace(trace(rank=rank), verdict=verdict, history=history)
+
+
+def hung(size, odd=1, name="fetch"):
+    def one(rank):
+        own = (
+            Frame("train.py", 80, name, False)
+            if rank == odd
+            else Frame("train.py", 21, "main", False)
+        )
+        top = Frame("/env/lib/python3.11/site-packages/torch/wait.py", 5, "wait", True)
+        threads = (ThreadStack("MainThread", True, (top, own)), ThreadStack(name, False, (top,)))
+        history = History(rank, 9, 30, 750, None, (), True, (), Hang("waiting"), threads, chart())
+        return TraceAnalysis(verdict, (), 0, {}, None, rank=rank, history=history)
+
+    verdict = Verdict("hang", "It hangs.", "Look.", odd)
+    return JobAnalysis(verdict, tuple(map(one, range(size))), history_decides=True)
+
+
 def capture(name="loader", verdict=None):
     return Capture(
         id="c-1234",
@@ -125,6 +162,16 @@ def make_trace():
 @pytest.fixture
 def make_job():
     return job
+
+
+@pytest.fixture
+def make_stalled():
+    return stalled
+
+
+@pytest.fixture
+def make_hung():
+    return hung
 
 
 @pytest.fixture

@@ -151,3 +151,21 @@ def test_the_timeline_follows_the_colour_scheme(open_report, make_trace):
     light = pixel(page, 0.15, HOST_Y)
     page.emulate_media(color_scheme="dark")
     wait_until(lambda: sum(pixel(page, 0.15, HOST_Y)) < sum(light), "a darker timeline")
+
+
+def test_the_history_draws_a_stall_as_tall_as_it_is_long(open_report, make_stalled):
+    page = open_report(make_stalled(HOSTILE))
+    columns = page.locator(".history .chart > div")
+    usual, stalled, none = (columns.nth(n).bounding_box()["height"] for n in (5, 15, 19))
+    assert (stalled / usual, none) == (pytest.approx(4, abs=0.1), 0)
+    expect(page.locator(".history svg")).to_have_count(2)
+    expect(page.locator(".history table")).to_contain_text(STILL_TEXT)
+
+
+def test_a_hang_folds_away_the_stacks_of_idle_helpers(open_report, make_hung):
+    page = open_report(make_hung(4, name=HOSTILE))
+    expect(page.locator("#stacks details[open]")).to_have_count(2)
+    expect(page.locator("#stacks details:not([open])")).to_have_count(1)
+    expect(page.locator("#stacks details").first).to_contain_text(STILL_TEXT)
+    page.get_by_role("button", name="3").click()
+    expect(page.locator(".history:visible")).to_contain_text("of rank 3")

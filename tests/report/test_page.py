@@ -84,3 +84,18 @@ def test_the_largest_analysis_stays_under_2_mb(make_job):
 def test_the_daemon_can_import_it_without_rich_or_numpy():
     code = "import sys, underrun.report.html; print({'rich', 'numpy'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_history_that_decides_comes_before_the_trace(make_stalled):
+    text = words(make_stalled())
+    order = ["4.0", "Before the trigger", "GPU utilization 25%", "GPU memory 1 GiB", "time went"]
+    assert sorted(order, key=text.index) == order
+    assert "Host memory" not in text
+
+
+def test_a_hang_of_many_ranks_is_a_small_page_of_grouped_stacks(make_hung):
+    text = words(make_hung(1024, odd=700))
+    order = ["Rank 700: MainThread", "odd one out", "fetch train.py:80", "Ranks 0-699, 701-1023"]
+    assert sorted(order, key=text.index) == order
+    assert "perfetto" not in text
+    assert len(render(make_hung(1024), title="")) < 200_000

@@ -101,3 +101,21 @@ def test_long_names_give_way_to_the_figures(make_trace, width):
 )
 def test_percentages_do_not_round_to_all_or_nothing(ratio, shown):
     assert wording.percent(ratio) == shown
+
+
+def test_a_hang_shows_the_stacks_that_matter_with_the_odd_rank_first(make_hung):
+    output = printed(print_analysis, make_hung(4))
+    assert output.partition("rank 1\n")[2].splitlines() == [
+        "", "Rank 1: MainThread, the odd one out",
+        "  torch/wait.py:5 in wait", "  train.py:80 in fetch",
+        "", "Ranks 0, 2-3: MainThread, training",
+        "  torch/wait.py:5 in wait", "  train.py:21 in main",
+        "", "1 more stack in the HTML report",
+    ]  # fmt: skip
+    assert "\x1b" not in printed(print_analysis, make_hung(2, name=HOSTILE))
+
+
+def test_a_history_that_decides_has_its_own_breakdown(make_stalled):
+    output = printed(print_analysis, make_stalled())
+    assert "Before the trigger (30 s, 750 steps)" in output
+    assert row(output, "checkpoint  ")[:4] == ["checkpoint", "22.5", "s", "75.0%"]
