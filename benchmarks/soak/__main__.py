@@ -1,0 +1,53 @@
+"""The fault run that `docs/soak.md` describes: PYTHONPATH=tests python benchmarks/soak"""
+
+import argparse
+import importlib
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+PARTS = ("churn", "captures", "kills", "disks", "clocks", "pids", "peers", "fuzz")
+UNSHARE = ("unshare", "--map-root-user", "--mount", "--pid", "--mount-proc", "--kill-child")
+"""In namespaces of its own a part may mount disks and choose pids, and signals no outsider."""
+
+
+def run_in_a_child(part, options):
+    command = [sys.executable, str(Path(__file__).parent), part, "--here", f"--seed={options.seed}"]
+    began = time.monotonic()
+    with subprocess.Popen(
+        [*UNSHARE, *command, *["--short"] * options.short],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env={**os.environ, "PYTHONOPTIMIZE": ""},  # The checks are assertions.
+    ) as child:
+        for line in child.stdout:
+            print(f"{part:9}{line}", end="", flush=True)
+    outcome = "FAILED" if child.returncode else "passed"
+    print(f"{part:9}{outcome} in {time.monotonic() - began:.0f} s\n", end="", flush=True)
+    return child.returncode == 0
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
+    parser.add_argument("--short", action="store_true", help="every fault, but few of each")
+    parser.add_argument("--seed", type=int, default=0, help="for the random moments and inputs")
+    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part named {min(unknown)}. The parts are {', '.join(PARTS)}")
+    if options.here:
+        assert os.getpid() == 1, "--here is for a part that is in its namespaces"
+        importlib.import_module(f"parts.{options.parts[0]}").run(options.short, options.seed)
+        return
+    with ThreadPoolExecutor(len(PARTS)) as pool:
+        passed = list(pool.map(lambda part: run_in_a_child(part, options), options.parts or PARTS))
+    print(f"{sum(passed)} of {len(passed)} parts passed")
+    sys.exit(0 if all(passed) else 1)
+
+
+main()
