@@ -5,6 +5,7 @@ import pytest
 from analysis.simulated import Job
 
 from underrun.analysis import timeline
+from underrun.analysis.verdict import main_cause
 
 
 def loop(body):
@@ -66,9 +67,11 @@ def test_backward_s_thread_feeds_the_gpu_while_the_loop_waits():
         job.kernel(2, op="autograd::engine::evaluate_function: MmBackward0", count=200)
         job.thread = 1
 
-    verdict = loop(body).verdict
-    assert verdict.cause == "launch"
-    assert "backward, which runs on the GPU" in verdict.summary
+    analysis = loop(body)
+    assert analysis.verdict.cause == "launch"
+    assert "backward, which runs on the GPU" in analysis.verdict.summary
+    hosts = [lane.name for lane in analysis.timeline.lanes if lane.kind == "host"]
+    assert hosts == ["Training thread", "Backward thread"]
 
 
 def test_one_readback_in_a_step_of_small_kernels_is_still_launch():
@@ -145,6 +148,23 @@ def test_a_host_that_waits_for_an_idle_gpu_shows_work_outside_the_trace():
     assert "another process" in verdict.advice
 
 
+def test_a_long_wait_in_a_copy_is_not_launch_where_events_lack_their_arguments():
+    job = Job()
+    job.kernel(1000)
+    job.gpu_free += 20_000
+    job.item()
+    for event in job.events:
+        del event["args"]
+    assert job.analyze().verdict.cause == "inconclusive"
+
+
+def test_a_file_cut_before_any_sign_of_a_gpu_is_not_called_healthy(analyze_bytes):
+    job = Job()
+    for _ in range(5):
+        job.sleep(1000, "aten::linear", "cpu_op")
+    assert analyze_bytes(job.encode()[:-20]).verdict.cause == "inconclusive"
+
+
 @pytest.mark.parametrize("first", [Job.sync, Job.item, lambda job: None])
 def test_work_from_before_the_recording_is_not_idleness(first):
     job = Job()
@@ -178,6 +198,122 @@ def test_a_gpu_job_recorded_on_the_host_alone_is_not_called_healthy():
         job.sleep(2000, "autograd::engine::evaluate_function: MmBackward0", "cpu_op")
         job.thread = 1
     assert job.analyze().verdict.cause == "inconclusive"
+
+
+def test_a_trace_that_says_it_left_the_gpu_out_is_not_of_a_cpu_job(analyze_bytes):
+    job = Job()
+    for _ in job.steps():
+        job.sleep(1000, "aten::linear", "cpu_op")
+    assert job.analyze().verdict.cause == "healthy"
+    analysis = analyze_bytes(b'{"underrun_host_only": true, ' + job.encode()[1:])
+    assert (analysis.verdict.cause, analysis.host_only) == ("inconclusive", True)
+    assert "The job uses a GPU" in analysis.verdict.summary
+
+
+def test_a_trace_of_a_thread_that_only_waits_for_others_proves_nothing():
+    job = Job()
+    job.sleep(50_000, "threading.py(1087): join", "python_function")
+    assert "other threads' ops" in job.analyze().verdict.advice
+
+
+@pytest.mark.parametrize(("stalled", "cause"), [({3}, "healthy"), ({1, 3}, "host"), ({2}, "host")])
+def test_an_idle_end_that_only_the_last_step_has_is_the_end_of_the_loop(stalled, cause):
+    job = Job()
+    for step in job.steps():
+        job.kernel(10_000)
+        job.sync()
+        job.sleep(80_000 * (step in stalled))
+    job.sync()
+    analysis = job.analyze()
+    assert analysis.verdict.cause == cause
+    assert any("80 ms without an op" in w for w in analysis.warnings) == (cause == "healthy")
+
+
+@pytest.mark.parametrize(
+    ("breakdown", "cause"),
+    [
+        ({"compute": 82, "launch": 18}, "healthy"),
+        ({"compute": 82, "input": 18}, "input"),
+        ({"compute": 78, "launch": 22}, "launch"),
+        ({"compute": 50, "launch": 27, "input": 23}, "input"),
+        ({"compute": 50, "launch": 27, "communication": 23}, "launch"),
+        ({"compute": 50, "launch": 35, "input": 15}, "launch"),
+    ],
+)
+def test_launch_gaps_count_for_less_as_profiling_widens_them(breakdown, cause):
+    assert main_cause(breakdown) == cause
+
+
+def test_gaps_within_a_graph_are_not_charged_to_the_sync_that_waits_for_it():
+    def body(job):
+        job.correlation += 1
+        with job.inside("hipGraphLaunch", "cuda_runtime", correlation=job.correlation):
+            job.now += 20
+        for index in range(200):
+            job.gpu_free = job.now + 15 * index + 10
+            job.add("kernel", "add", job.gpu_free - 5, 5, 7, 0, correlation=job.correlation)
+        job.sync()
+
+    verdict = loop(body).verdict
+    assert verdict.cause == "launch"
+    assert "queued already" in verdict.summary
+
+
+def test_many_short_lived_threads_feed_the_gpu_together():
+    job = Job()
+    for step in job.steps(20):
+        for replica in range(8):
+            job.thread = 10 + 8 * step + replica
+            job.kernel(2, count=10)
+        job.thread = 1
+    assert job.analyze().verdict.cause == "launch"
+
+
+def test_gpus_that_take_turns_are_each_given_their_own_share():
+    job = Job()
+    job.kernel(30_000)
+    job.add("kernel", "gemm", job.gpu_free, 10_000, tid=7, pid=1)
+    assert "Each alone is busy 25% to 75%" in job.analyze().warnings[0]
+
+
+def test_starting_a_loader_s_workers_is_a_wait_for_input():
+    def body(job):
+        job.sleep(10, "aten::random_", "cpu_op")
+        job.sleep(10, "aten::item", "cpu_op")
+        job.sleep(50_000)
+        job.sleep(5000, "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__")
+        job.kernel(10_000)
+        job.sync()
+
+    verdict = loop(body).verdict
+    assert verdict.cause == "input"
+    assert "start of an epoch" in verdict.advice
+
+
+def test_a_cause_s_time_a_step_is_of_whole_steps():
+    job = Job()
+    for _ in range(3):
+        job.sleep(30_000, "underrun::gc")
+        with job.inside("Optimizer.step#SGD.step"):
+            job.kernel(1000)
+            job.sync()
+    assert "(30 ms a step)" in job.analyze().verdict.summary
+    assert "1 collection a step" in job.analyze().verdict.summary
+
+
+def test_a_host_that_waits_for_a_busy_gpu_is_cleared_of_blame():
+    verdict = loop(lambda job: (job.kernel(10_000), job.sync())).verdict
+    assert verdict.cause == "healthy"
+    assert "`cudaDeviceSynchronize` is its wait for that work" in verdict.summary
+
+
+@pytest.mark.parametrize(("trains", "words"), [(True, "FSDP"), (False, "fewer GPUs")])
+def test_advice_on_collectives_fits_the_op_and_the_job(trains, words):
+    def body(job):
+        job.kernel(1000, op="autograd::engine::evaluate_function: Mm" if trains else "aten::mm")
+        job.kernel(3000, "ncclDevKernel_Generic(ncclDevComm*)", "c10d::_allgather_base_")
+
+    assert words in loop(body).verdict.advice
 
 
 def test_a_sample_of_a_trace_s_events_proves_nothing():

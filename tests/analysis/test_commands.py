@@ -5,7 +5,8 @@ import sys
 import pytest
 from analysis.simulated import Job
 
-from underrun.analysis import compare
+from underrun.analysis import analyze, compare
+from underrun.analysis.figures import TOP
 
 
 def underrun(*arguments):
@@ -66,3 +67,21 @@ def test_without_steps_a_comparison_is_of_windows_and_says_so():
     comparison = compare(job(10_000, steps=0), job(10_000, steps=2))
     assert comparison.per == "window"
     assert "Steps are not marked" in comparison.warnings[0]
+
+
+def test_kernels_left_from_before_the_first_step_are_not_counted_in_a_step(recorded):
+    analysis = analyze([recorded("healthy")])
+    comparison = compare(analysis, analysis)
+    assert analysis.window_us > 1.1 * analysis.step_count * analysis.step_us
+    kernels_us = sum(kernel.before_us for kernel in comparison.kernels)
+    assert kernels_us == pytest.approx(analysis.step_us, rel=0.02)
+
+
+def test_a_kernel_that_only_slips_out_of_the_top_is_not_the_largest_change():
+    def kernels(first_us, last_us):
+        simulated = Job()
+        for index, us in enumerate([first_us, *[1000] * TOP, last_us]):
+            simulated.kernel(us, f"kernel{index}")
+        return simulated.analyze()
+
+    assert compare(kernels(5000, 1001), kernels(5500, 999)).kernels[0].name == "kernel0"

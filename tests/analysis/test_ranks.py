@@ -98,3 +98,27 @@ def test_a_folder_is_read_as_ranks_and_the_straggler_keeps_its_timeline(tmp_path
 def test_a_folder_without_traces_is_refused(tmp_path):
     with pytest.raises(UnderrunError, match=r"holds no \.json or \.gz files"):
         analyze([tmp_path])
+
+
+def test_only_the_latest_cycle_of_each_tensorboard_worker_is_used(tmp_path):
+    (run := tmp_path / "log" / "run1").mkdir(parents=True)
+    for time, load in ((1700000000001, 0), (1700000000002, 20_000)):
+        for job in (rank(0, load=load), rank(1, wait=load)):
+            (run / f"host_{job.rank}.{time}.pt.trace.json").write_bytes(job.encode())
+    analysis = analyze([tmp_path])
+    assert (len(analysis.ranks), analysis.verdict.cause) == (2, "straggler")
+    assert "2 earlier ones" in analysis.warnings[0]
+
+
+def test_the_runs_in_several_subfolders_are_not_mixed(tmp_path):
+    for number in range(2):
+        (folder := tmp_path / f"run{number}").mkdir()
+        (folder / "trace.json").write_bytes(rank(number).encode())
+    with pytest.raises(UnderrunError, match=r"2 subfolders, such as .*run1"):
+        analyze([tmp_path])
+    assert len(analyze(list(tmp_path.iterdir())).ranks) == 2
+
+
+def test_the_job_s_cause_is_not_among_its_lesser_causes():
+    verdict = combined(rank(0, wait=20_000), rank(1, wait=20_500)).verdict
+    assert "Lesser causes: communication" not in verdict.summary

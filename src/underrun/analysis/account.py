@@ -17,6 +17,7 @@ from underrun.analysis.causes import (
 from underrun.analysis.causes.base import CauseModule, Charge
 from underrun.analysis.intervals import Intervals
 from underrun.analysis.scene import Scene
+from underrun.analysis.steps import Steps
 from underrun.records.analysis import Finding, Part
 from underrun.records.captures import Cause
 
@@ -60,7 +61,7 @@ def settle(scene: Scene) -> Account:
     return account | {cause: time for cause, time in by_size if len(time)}
 
 
-def findings(scene: Scene, account: Account, steps: int) -> tuple[Finding, ...]:
+def findings(scene: Scene, account: Account, steps: Steps) -> tuple[Finding, ...]:
     window_us = scene.window.total
     return tuple(
         _finding(scene, cause, time, steps)
@@ -69,13 +70,13 @@ def findings(scene: Scene, account: Account, steps: int) -> tuple[Finding, ...]:
     )
 
 
-def _finding(scene: Scene, cause: Cause, time: Intervals, steps: int) -> Finding:
+def _finding(scene: Scene, cause: Cause, time: Intervals, steps: Steps) -> Finding:
     window_us = scene.window.total
     # What the host does during a collective on the GPU says nothing of that collective.
     on_host = not (cause == "communication" and scene.is_collective.any())
     place = places.place(scene, time) if on_host else None
     location = places.location(scene, time) if on_host else None
-    charge = Charge(time, window_us, steps, scene.has_gpu, place, location)
+    charge = Charge(time, window_us, steps.worth(time), scene.has_gpu, place, location)
     explanation = CAUSES[cause].explain(scene, charge)
     rest = window_us - time.total
     return Finding(

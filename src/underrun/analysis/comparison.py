@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from underrun.analysis.figures import TOP
 from underrun.analysis.ranks import mean
 from underrun.analysis.wording import percent, sentences, took
 from underrun.records.analysis import Analysis, Change, Comparison, JobAnalysis, TraceAnalysis
@@ -10,7 +11,7 @@ _MAX_CHANGES = 15
 # Two recordings of one job differ by about this much.
 _NOISE_SHARE = 0.03
 
-_Table = Callable[[TraceAnalysis], Mapping[str, float]]
+_Table = Callable[[TraceAnalysis, bool], Mapping[str, float]]
 
 
 def compare(before: Analysis, after: Analysis) -> Comparison:
@@ -18,18 +19,9 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
     per_step = all(rank.step_us for side in sides for rank in side)
 
     def tables(table: _Table) -> list[dict[str, float]]:
-        return [
-            mean(
-                {
-                    name: us / (rank.step_count if per_step else 1)
-                    for name, us in table(rank).items()
-                }
-                for rank in side
-            )
-            for side in sides
-        ]
+        return [mean(table(rank, per_step) for rank in side) for side in sides]
 
-    old, new = (mean(_parts(rank, per_step) for rank in side) for side in sides)
+    old, new = tables(_parts)
     before_us, after_us = round(sum(old.values()), 3), round(sum(new.values()), 3)
     # A part that one side lacks took no time there, while an op may only have left the top.
     parts = _changes(dict.fromkeys(new, 0.0) | old, dict.fromkeys(old, 0.0) | new)
@@ -48,7 +40,7 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
         after_us=after_us,
         speedup=round(before_us / after_us, 3) if before_us and after_us else None,
         parts=parts,
-        ops=_changes(*tables(lambda rank: {op.name: op.time_us for op in rank.top_ops})),
+        ops=_changes(*tables(_ops)),
         kernels=_changes(*tables(_kernels)),
         warnings=tuple(_warnings(sides, per_step)),
     )
@@ -59,12 +51,35 @@ def _parts(rank: TraceAnalysis, per_step: bool) -> dict[str, float]:
     return {str(part): us for part, us in mean(accounts or [rank.breakdown_us]).items()}
 
 
-def _kernels(rank: TraceAnalysis) -> dict[str, float]:
-    return {kernel.name: kernel.time_us for kernel in rank.gpu.top_kernels} if rank.gpu else {}
+def _ops(rank: TraceAnalysis, per_step: bool) -> dict[str, float]:
+    # The host's ops keep to its steps, while the GPU may still be busy with an earlier one.
+    steps = rank.step_count if rank.gpu and per_step else _repeats(rank, per_step)
+    return {op.name: op.time_us / steps for op in rank.top_ops}
+
+
+def _kernels(rank: TraceAnalysis, per_step: bool) -> dict[str, float]:
+    steps = _repeats(rank, per_step)
+    return {k.name: k.time_us / steps for k in rank.gpu.top_kernels} if rank.gpu else {}
+
+
+def _repeats(rank: TraceAnalysis, per_step: bool) -> float:
+    """How many steps' worth of computing the window holds: it may hold more than whole steps."""
+    if not per_step:
+        return 1
+    each = _parts(rank, per_step).get("compute")
+    all_listed = len(rank.steps) == rank.step_count
+    return rank.breakdown_us["compute"] / each if each and all_listed else rank.step_count
 
 
 def _changes(before: Mapping[str, float], after: Mapping[str, float]) -> tuple[Change, ...]:
-    names = sorted({**before, **after}, key=lambda n: -abs(after.get(n, 0) - before.get(n, 0)))
+    # What is missing from a full table may have taken as long as that table's least.
+    floor = max((min(side.values()) for side in (before, after) if len(side) >= TOP), default=0)
+
+    def least_change(name: str) -> float:
+        change = abs(after.get(name, 0) - before.get(name, 0))
+        return change if name in before and name in after else change - floor
+
+    names = sorted({**before, **after}, key=least_change, reverse=True)
     return tuple(Change(name, before.get(name), after.get(name)) for name in names[:_MAX_CHANGES])
 
 

@@ -114,4 +114,6 @@ class Trace:
     cut_short: bool = False
     thinned: bool = False
     """Whether most host events were taken out after the recording."""
+    host_only: bool = False
+    """Whether the file says that its job uses a GPU, which was not recorded."""
     warnings: list[str] = field(default_factory=list)

@@ -5,14 +5,12 @@ import numpy as np
 from underrun.analysis.account import Account
 from underrun.analysis.events import Events, Kind
 from underrun.analysis.intervals import Floats, Intervals, Ints, Mask, parents
-from underrun.analysis.scene import Scene
+from underrun.analysis.scene import TURNAROUND_US, Scene
 from underrun.analysis.steps import Steps
 from underrun.records.analysis import Copies, Flops, Gpu, IdleKind, KernelKind, Spread, Step, Total
 
 TOP = 25
 MAX_STEPS = 200
-# Back-to-back kernels are a few microseconds apart. A longer gap has some other reason.
-_KERNEL_GAP_US = 30
 # Later patterns win: cuDNN's convolutions and fused attention are built on matrix products.
 _KERNEL_KINDS: dict[KernelKind, str] = {
     "matmul": r"(?i)gemm|gemv|matmul|cutlass|nvjet|^Cijk_|xmma|triton_tem_",
@@ -67,7 +65,7 @@ def _idle(scene: Scene) -> dict[IdleKind, float]:
     idle = scene.idle
     ended_by = np.searchsorted(scene.gpu.start, idle.end)
     host_wait = np.append(scene.queued_at, np.inf)[ended_by] > idle.start
-    kernel_wait = ~host_wait & (idle.lengths < _KERNEL_GAP_US)
+    kernel_wait = ~host_wait & (idle.lengths < TURNAROUND_US)
     return {
         "host_wait": _us(idle.lengths[host_wait].sum()),
         "kernel_wait": _us(idle.lengths[kernel_wait].sum()),

@@ -1,6 +1,7 @@
 """Analyses the files and folders that a user names."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,12 +13,16 @@ from underrun.analysis.reader.source import Unreadable
 from underrun.analysis.single import analyze_trace
 from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis, TraceAnalysis
-from underrun.text import printable
+from underrun.text import counted, printable
 
 Progress = Callable[[int, int], None]
 """Is told the bytes read so far, and the bytes in all."""
 
 _SUFFIXES = (".json", ".gz")
+# TensorBoard's folders, and those of most trainers, have a subfolder for each run or recording.
+_LEVELS = ("*", "*/*", "*/*/*")
+# How `tensorboard_trace_handler` names each cycle of a worker's schedule.
+_CYCLE = re.compile(r"(?P<worker>.+)\.\d{10,20}\.pt\.trace\.json(\.gz)?")
 
 
 def analyze(paths: Sequence[Path], progress: Progress | None = None) -> Analysis:
@@ -49,9 +54,15 @@ def analyze(paths: Sequence[Path], progress: Progress | None = None) -> Analysis
         raise UnderrunError(
             refusals[0] if refusals else "No trace was given. Name a file or folder."
         )
-    analysis: Analysis = analyses[0] if len(analyses) == 1 else ranks.combine(analyses)
-    skipped = (f"Skipped a file: {refusal}" for refusal in refusals)
-    return replace(analysis, warnings=(*analysis.warnings, *skipped))
+    kept = _latest_cycles(analyses) if any(map(os.path.isdir, paths)) else analyses
+    analysis: Analysis = kept[0] if len(kept) == 1 else ranks.combine(kept)
+    warnings = [f"Skipped a file: {refusal}" for refusal in refusals]
+    if earlier := len(analyses) - len(kept):
+        warnings.append(
+            f"Only each worker's latest trace was used, and not {counted(earlier, 'earlier one')}. "
+            "To analyse one of those, name its file."
+        )
+    return replace(analysis, warnings=(*analysis.warnings, *warnings))
 
 
 def without_timelines(analysis: Analysis) -> Analysis:
@@ -61,15 +72,36 @@ def without_timelines(analysis: Analysis) -> Analysis:
     return replace(analysis, ranks=tuple(replace(rank, timeline=None) for rank in analysis.ranks))
 
 
+def _latest_cycles(analyses: Sequence[TraceAnalysis]) -> list[TraceAnalysis]:
+    """One worker's traces are of different times, so they are not the ranks of a job."""
+    latest: dict[object, TraceAnalysis] = {}
+    for index, analysis in sorted(enumerate(analyses), key=lambda item: item[1].file):
+        cycle = _CYCLE.fullmatch(analysis.file)
+        latest[(cycle["worker"], analysis.rank) if cycle else index] = analysis
+    return list(latest.values())
+
+
 def _expand(path: Path) -> list[Path]:
     if not os.path.isdir(path):
         return [path]
     try:
-        files = [file for file in path.iterdir() if file.suffix in _SUFFIXES and file.is_file()]
+        os.listdir(path)  # `glob` would take a folder that it may not read for an empty one.
+        levels = (sorted(filter(_may_be_trace, path.glob(level))) for level in _LEVELS)
+        files = next(filter(None, levels), [])
     except OSError as error:
         message = f"{path} cannot be read: {error.strerror}. Check its permissions."
         raise UnderrunError(printable(message)) from error
     if not files:
         message = f"{path} holds no .json or .gz files. Name the folder that has the traces."
         raise UnderrunError(printable(message))
-    return sorted(files)
+    if len(folders := {file.parent for file in files}) > 1:
+        message = (
+            f"{path} has .json or .gz files in {len(folders)} subfolders, such as {max(folders)}. "
+            "Name one, or all those that hold the ranks of one recording."
+        )
+        raise UnderrunError(printable(message))
+    return files
+
+
+def _may_be_trace(file: Path) -> bool:
+    return file.suffix in _SUFFIXES and os.path.isfile(file)

@@ -11,6 +11,11 @@ GRAPH_LAUNCH = rf"{_API}GraphLaunch"
 COPY_CALL = rf"{_API}Memcpy"
 SYNC_CALL = rf"{_API}(?:Device|Stream|Event|Ctx|Thread)Synchronize"
 
+# Older releases of ROCm spell a copy's direction out.
+TO_GPU = r"^Memcpy HtoD|^CopyHostToDevice"
+FROM_GPU = r"^Memcpy DtoH|^CopyDeviceToHost"
+WITHIN_GPU = r"^Memcpy DtoD|^CopyDeviceToDevice"
+
 # A collective's name proves nothing in a template's arguments, or in a kernel fused next to one.
 COLLECTIVE_KERNEL = (
     r"(?i)^(?!triton_)[^<]*(?:nccl|rccl|msccl|deep_?ep|(?:nv|roc)shmem|cross_device_reduce"

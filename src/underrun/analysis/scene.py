@@ -10,10 +10,14 @@ from underrun.analysis.intervals import Floats, Intervals, Ints, Mask
 
 # A host that is busy issuing work launches every 5 to 200 µs, even while Python is being traced.
 PAUSE_US = 1000.0
+# A GPU goes from one queued kernel to the next in 1 to 30 µs, the most across streams or on ROCm.
+TURNAROUND_US = 30
 # Between two ops of a CPU job, Python's own overhead stays under this.
 CPU_PAUSE_US = 500.0
-# A thread that launches less than this share of the kernels is a helper, and not the feeder.
-_FEEDER_SHARE = 0.02
+# Threads that together launch less than this share of the kernels are helpers, and not feeders.
+_HELPER_SHARE = 0.02
+# The last step's idle end is not part of the loop if it is this much longer than any other's.
+_EPILOGUE_FACTOR = 10
 # Pinning or staging a copy's memory can take this many times as long as the transfer.
 _STAGING_FACTOR = 10
 
@@ -74,7 +78,7 @@ class Scene:
         """A copy within one GPU is part of the computation, unless there is no other."""
         copies = self.gpu.is_kind(Kind.COPY)
         computes = self.gpu.is_kind(Kind.KERNEL).any()
-        return copies & ~self.gpu.is_named("DtoD") if computes else copies
+        return copies & ~self.gpu.is_named(names.WITHIN_GPU) if computes else copies
 
     @cached_property
     def compute(self) -> Intervals:
@@ -103,11 +107,25 @@ class Scene:
                 found.append(int(np.bincount(host.lane[sign]).argmax()))
                 break
         found += np.unique(host.lane[host.is_named(names.BACKWARD)]).tolist()
+        # DataParallel starts new threads in every step, so each has only a sliver of the launches.
         launched = np.bincount(launches.lane)
-        found += np.flatnonzero(launched > _FEEDER_SHARE * len(launches)).tolist()
+        order = np.argsort(launched, kind="stable")
+        found += order[np.cumsum(launched[order]) > _HELPER_SHARE * len(launches)][::-1].tolist()
         if not found and len(host):
             found.append(int(np.bincount(host.lane).argmax()))
         return list(dict.fromkeys(found))
+
+    @cached_property
+    def backward_threads(self) -> list[int]:
+        """Backward has threads of its own only for tensors that are on a device."""
+        lanes = np.unique(self.host.lane[self.host.is_named(names.BACKWARD)]).tolist()
+        return [lane for lane in lanes if lane != self.threads[0]]
+
+    @property
+    def host_only(self) -> bool:
+        """Whether the job uses a GPU that the trace does not show."""
+        signs = self.trace.host_only, self.backward_threads, len(self.kernel_launches)
+        return not self.has_gpu and any(signs)
 
     @cached_property
     def host(self) -> Events:
@@ -144,8 +162,25 @@ class Scene:
         else:
             # The profiler's own stop ends in a sync.
             issuing = framing.end[~framing.is_named(names.SYNC_CALL)]
-            last = self.gpu.end.max(initial=issuing.max(initial=0))
+            last = self.gpu.end.max(initial=issuing.max(initial=0) - self.epilogue_us)
         return max(float(last), self.start)
+
+    @cached_property
+    def epilogue_us(self) -> float:
+        """How long the last step goes on after its work, if no other step does the like.
+
+        A loop that is left by `break` shuts its loader down while that step is still open.
+        """
+        framing = self._framing
+        is_step = framing.is_named(names.STEP)
+        step_ends = framing.end[is_step]
+        if len(step_ends) < 3 or self.host.is_kind(Kind.FRAME).any():  # Stacks tell what it was.
+            return 0
+        reach = np.maximum.accumulate(np.r_[0, np.where(is_step, 0, framing.end)])
+        tails = step_ends - reach[np.searchsorted(framing.start, step_ends)]
+        alone = tails[-1] > max(PAUSE_US, _EPILOGUE_FACTOR * tails[:-1].max())
+        resumes = (~framing.is_named(names.SYNC_CALL) & (framing.start >= step_ends[-1])).any()
+        return float(tails[-1]) if alone and not resumes else 0
 
     @cached_property
     def gpu_stops_early(self) -> bool:
@@ -170,6 +205,10 @@ class Scene:
         held_up = started - called - gpu.time.within(called, started)
         late = held_up > _STAGING_FACTOR * gpu.duration[tied]
         copying = Intervals.of(called[late], started[late])
+        if not tied.any():  # Nothing says which copy a call made, so any that it spans may be its.
+            calls = self.calls.named(names.COPY_CALL)
+            moved = gpu.of_kind(Kind.COPY).time.within(calls.start, calls.end)
+            copying = calls[calls.duration > _STAGING_FACTOR * moved].time
         syncing = self.host.named(names.SYNC_CALL).time
         return (idle & (self.queued | syncing | copying)).longer_than(PAUSE_US)
 

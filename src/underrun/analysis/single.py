@@ -6,10 +6,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from underrun.analysis import account, figures, names, timeline, verdict
-from underrun.analysis.events import Trace
+from underrun.analysis.events import Kind, Trace
 from underrun.analysis.scene import PAUSE_US, Scene
 from underrun.analysis.steps import find_steps
-from underrun.analysis.wording import took
+from underrun.analysis.wording import percent, took
 from underrun.records.analysis import TraceAnalysis
 from underrun.records.captures import Verdict
 from underrun.text import counted, printable
@@ -40,13 +40,14 @@ def analyze_trace(trace: Trace, file: str, max_spans: int = timeline.MAX_SPANS) 
         events=trace.event_count,
         rank=int(named_rank[1]) if trace.rank is None and named_rank else trace.rank,
         world_size=trace.world_size,
-        findings=account.findings(scene, charged, len(steps)),
+        findings=account.findings(scene, charged, steps),
         step_us=steps.mean_us,
         step_count=len(steps),
         steps=figures.step_figures(scene, steps, charged),
         top_ops=top_ops,
         flops=figures.flop_figures(scene, steps),
         timeline=timeline.draw(scene, charged, max_spans),
+        host_only=scene.host_only,
     )
     judged = verdict.judge(analysis)
     return replace(analysis, verdict=_doubt(scene, judged) or judged)
@@ -59,16 +60,33 @@ def _warnings(scene: Scene) -> list[str]:
         warnings.append(f"The kernels of {lost:,} of {counted(launches, 'launch')} are missing.")
     if scene.gpu_stops_early:
         warnings.append("GPU events stop before the last steps, which were left out.")
-    devices = {scene.trace.lanes[lane][0] for lane in np.unique(scene.gpu.lane)}
-    if len(devices) > 1:
-        warnings.append(f"The trace has {len(devices)} GPUs. Time counts as busy when any one is.")
+    if (idle_us := min(scene.epilogue_us, scene.host.end.max(initial=0) - scene.end)) > PAUSE_US:
+        warnings.append(
+            f"The last step ends in {took(idle_us)} without an op, unlike the others. That was "
+            "left out, as the end of the loop."
+        )
+    if len(busy := _busy_ratios(scene)) > 1:
+        warnings.append(
+            f"The trace has {len(busy)} GPUs, and time counts as busy when any one is. Each alone "
+            f"is busy {percent(min(busy))} to {percent(max(busy))} of the time."
+        )
     return warnings
+
+
+def _busy_ratios(scene: Scene) -> list[float]:
+    device_of = np.unique([device for device, _ in scene.trace.lanes], return_inverse=True)[1]
+    device = device_of[scene.gpu.lane]
+    return [
+        (scene.gpu[device == number].time & scene.window).total / (scene.window.total or 1)
+        for number in np.unique(device)
+    ]
 
 
 def _doubt(scene: Scene, judged: Verdict) -> Verdict | None:
     """An `inconclusive` verdict, where the recording is too flawed to support the one judged."""
     lost, launches = len(scene.lost_launches), len(scene.kernel_launches)
-    if scene.trace.cut_short and not scene.has_gpu and (scene.trace.devices or launches):
+    may_use_gpu = scene.trace.devices or launches or judged.cause == "healthy"
+    if scene.trace.cut_short and not scene.has_gpu and may_use_gpu:
         return Verdict(
             "inconclusive",
             "The file ends before any GPU events, which the profiler writes last.",
@@ -89,19 +107,24 @@ def _doubt(scene: Scene, judged: Verdict) -> Verdict | None:
             "Profile again with no other profiler attached, such as Nsight, and look for CUPTI "
             "errors in the job's output.",
         )
+    ran = scene.has_gpu or scene.host.is_kind(Kind.OP).any()
+    if not ran and not scene.host.is_named(names.STEP).any():
+        return Verdict(
+            "inconclusive",
+            "The trace has no tensor ops and no GPU work.",
+            "Start the profiler on the thread that runs the model: it misses other threads' ops.",
+        )
     if judged.cause == "healthy" and scene.window.total < _SHORTEST_US:
         return Verdict(
             "inconclusive",
             f"The trace covers {took(scene.window.total)}, too little to show that all is well.",
             "Profile a few whole steps.",
         )
-    # Backward has a thread of its own only for tensors that are on a device.
-    backward = scene.host.lane[scene.host.is_named(names.BACKWARD)]
-    if judged.cause == "healthy" and not scene.has_gpu and (backward != scene.threads[0]).any():
+    if judged.cause == "healthy" and scene.host_only:
         return Verdict(
             "inconclusive",
             "The job uses a GPU, but only its host was recorded. The host spends its time in ops, "
             "and may be either feeding the GPU or waiting for it.",
-            "Profile again with ProfilerActivity.CUDA.",
+            "Profile again with `ProfilerActivity.CUDA`.",
         )
     return None

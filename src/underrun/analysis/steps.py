@@ -6,7 +6,7 @@ import numpy as np
 
 from underrun.analysis import names
 from underrun.analysis.events import Events, Kind
-from underrun.analysis.intervals import Floats, count_within
+from underrun.analysis.intervals import Floats, Intervals, count_within
 from underrun.analysis.scene import Scene, outermost
 
 # A profiler that stops just after `step()` leaves a last step that is this short, or shorter.
@@ -28,6 +28,14 @@ class Steps:
     @property
     def mean_us(self) -> float | None:
         return float((self.end - self.start).mean()) if len(self) else None
+
+    def worth(self, time: Intervals) -> float:
+        """How many steps' worth `time` is, or 0 if most of it lies outside the steps.
+
+        A window may hold more than its whole steps, so their count would overstate each one's part.
+        """
+        inside = time.within(self.start[:1], self.end[-1:]).sum()
+        return float(len(self) * time.total / inside) if inside >= time.total / 2 else 0
 
 
 def find_steps(scene: Scene) -> Steps:

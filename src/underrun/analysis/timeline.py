@@ -105,8 +105,17 @@ def _host_lanes(scene: Scene) -> list[_Sketch]:
         events = scene.host[shown & (scene.host.lane == thread)]
         label = _label(events, part[events.name])
         rows = _rows(scene, events.start, events.end, label, depths(events.start, events.end))
-        lanes.append((f"Thread {scene.trace.lanes[thread][1]}", "host", rows))
+        lanes.append((_thread_name(scene, thread), "host", rows))
     return lanes
+
+
+def _thread_name(scene: Scene, thread: int) -> str:
+    if thread == scene.threads[0]:
+        return "Training thread"
+    if scene.backward_threads == [thread]:
+        return "Backward thread"
+    kind = "Backward thread" if thread in scene.backward_threads else "Thread"
+    return f"{kind} {scene.trace.lanes[thread][1]}"
 
 
 def _gpu_lanes(scene: Scene) -> list[_Sketch]:

@@ -15,7 +15,8 @@ class Charge:
 
     time: Intervals
     window_us: float
-    steps: int
+    steps: float
+    """How many steps' worth it is, or 0."""
     on_gpu: bool
     place: str | None
     location: str | None
@@ -40,7 +41,7 @@ class Charge:
 
     def rate(self, count: int, noun: str) -> str:
         """`12 kernels a step`, or the total where that reads better."""
-        if self.steps and count >= self.steps:
+        if self.steps and count >= round(self.steps):
             return f"{counted(round(count / self.steps), noun)} a step"
         return counted(count, noun)
 

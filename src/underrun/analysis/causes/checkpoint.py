@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from underrun.analysis import names
 from underrun.analysis.causes.base import Charge, Explanation
 from underrun.analysis.intervals import Intervals
 from underrun.analysis.scene import Scene
@@ -16,7 +17,7 @@ SIGN = (
     r"|(?i:\b_?(save_(checkpoint|ckpt|pretrained)|(checkpoint|ckpt)[ _]sav(e|ing))\b)"
 )
 ADVICE = (
-    "Save less often, or in the background with torch.distributed.checkpoint.async_save. "
+    "Save less often, or in the background with `torch.distributed.checkpoint.async_save`. "
     "Write to a local disk, and upload from another process."
 )
 # The ops of copying a bare storage off the GPU, which is how torch.save reads each tensor.
@@ -42,12 +43,12 @@ def _storage_copies(scene: Scene) -> Intervals:
     ]
     first = np.flatnonzero(np.logical_and.reduce(matches))
     start, end = ops.start[first], ops.end[first + length - 1]
-    reads_back = scene.gpu.named("DtoH").time.within(start, end) > 0
+    reads_back = scene.gpu.named(names.FROM_GPU).time.within(start, end) > 0
     return Intervals.of(start[reads_back], end[reads_back])
 
 
 def explain(scene: Scene, charge: Charge) -> Explanation:
-    copies = scene.gpu.named("DtoH")
+    copies = scene.gpu.named(names.FROM_GPU)
     copies = copies[charge.time.within(copies.start, copies.end) > 0]
     copied = float(np.nansum(copies.amount))
     summary = sentences(

@@ -15,11 +15,13 @@ _HOST_COLLECTIVE = r"^(gloo|mpi|ucc):"
 SIGN = rf"{_ISSUE}|{_HOST_COLLECTIVE}|^nccl:"
 # What DistributedDataParallel runs at the end of backward, as each bucket's all-reduce arrives.
 _DDP_FINISH = r"reducer::|^aten::as_strided$"
+_TRAINING = rf"{names.BACKWARD}|{names.OPTIMIZER_STEP}"
 _ADVICE = (
     (
         "gather|scatter",
-        "Prefetch the next layer's parameters (FSDP's forward_prefetch and backward_prefetch), "
-        "communicate in bfloat16, and shard only within a node (HYBRID_SHARD).",
+        "Prefetch the next layer's parameters (FSDP's `forward_prefetch` and "
+        "`backward_prefetch`), communicate in bfloat16, and shard only within a node "
+        "(`HYBRID_SHARD`).",
     ),
     (
         "send|recv|to_?all",
@@ -29,9 +31,13 @@ _ADVICE = (
     (
         "",
         "Communicate less for each sample: use a larger batch, or accumulate gradients under "
-        "no_sync(). With DistributedDataParallel, also compress gradients (bf16_compress_hook) and "
-        "tune bucket_cap_mb.",
+        "`no_sync()`. With DistributedDataParallel, also compress gradients "
+        "(`bf16_compress_hook`) and tune `bucket_cap_mb`.",
     ),
+)
+_WITHOUT_BACKWARD = (
+    "Spread the model over fewer GPUs, within one node, or use a larger batch. Where the next work "
+    "does not need the result, issue the collective with `async_op=True`."
 )
 
 
@@ -75,12 +81,19 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
         f"mostly {quoted(name.partition('(')[0])}.",
         f"Compute hides {percent(hidden)} of their time." if on_gpu else None,
     )
-    advice = next(text for pattern, text in _ADVICE if re.search(pattern, name, re.IGNORECASE))
     transport = (
-        "NCCL_DEBUG=INFO shows whether NVLink or InfiniBand is in use."
+        "`NCCL_DEBUG=INFO` shows whether NVLink or InfiniBand is in use."
         if on_gpu
-        else "These collectives run on the host: for GPU tensors, use the nccl backend."
+        else "These collectives run on the host: for GPU tensors, use the `nccl` backend."
         if scene.has_gpu
         else None
     )
-    return Explanation(summary, sentences(advice, transport), name)
+    return Explanation(summary, sentences(_advice(scene, name), transport), name)
+
+
+def _advice(scene: Scene, name: str) -> str:
+    if len(scene.aten_ops) and not scene.host.is_named(_TRAINING).any():
+        return _WITHOUT_BACKWARD
+    if "Generic" in name:  # RCCL runs every collective in one kernel, so only the op tells which.
+        name = scene.host.named(_ISSUE).heaviest() or name
+    return next(text for pattern, text in _ADVICE if re.search(pattern, name, re.IGNORECASE))

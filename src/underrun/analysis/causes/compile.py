@@ -25,13 +25,13 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
         charge.location and charge.where,
     )
     fix = (
-        "run with TORCH_LOGS=recompiles to see which guard fails. If shapes vary, pad them to a "
-        "few sizes or pass dynamic=True to torch.compile; pass changing numbers as tensors."
+        "run with `TORCH_LOGS=recompiles` to see which guard fails. If shapes vary, pad them to a "
+        "few sizes or pass `dynamic=True` to `torch.compile`; pass changing numbers as tensors."
     )
     if len(runs) > 1 and charge.steps > 1:
         return Explanation(summary, f"The job keeps recompiling: {fix}")
     return Explanation(
         summary,
-        "If this is the job's start, profile later steps, and keep TORCHINDUCTOR_CACHE_DIR "
+        "If this is the job's start, profile later steps, and keep `TORCHINDUCTOR_CACHE_DIR` "
         f"between runs. If it comes back, {fix}",
     )

@@ -1,5 +1,7 @@
 """Transfers are not overlapped with compute."""
 
+import re
+
 import numpy as np
 
 from underrun.analysis import names
@@ -12,7 +14,6 @@ from underrun.analysis.wording import quoted, sentences
 from underrun.text import size
 
 SIGN = rf"{names.COPY_CALL}|^aten::_?pin_memory$"
-_TINY_BYTES = 64 * 1024
 
 
 def transfers(scene: Scene) -> Intervals:
@@ -36,7 +37,7 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
     if name is None:
         return Explanation(
             f"{charge.waited} while the host prepared copies.",
-            "Leave pinning to the DataLoader (pin_memory=True), and copy with non_blocking=True.",
+            "Let the DataLoader pin (`pin_memory=True`), and copy with `non_blocking=True`.",
         )
     copies = copies[copies.name == copies.names.index(name)]
     moved = float(copies.amount.sum())
@@ -58,28 +59,29 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
 
 
 def _advice(name: str, copies: Events) -> str:
-    if "HtoD" in name and np.median(copies.amount) <= _TINY_BYTES:
+    upload = re.search(names.TO_GPU, name)
+    if upload and np.median(copies.amount) <= sync.SMALL_BYTES:
         return (
             "These copies are tiny. Build constants once, on the GPU, and send the rest as one "
-            "pinned tensor with non_blocking=True."
+            "pinned tensor with `non_blocking=True`."
         )
-    if "HtoD" in name and "Pinned" not in name:
+    if upload and "Pinned" not in name:
         return sentences(
             "Pageable memory copies slowly and blocks the host." if "Pageable" in name else None,
-            "Set pin_memory=True on the DataLoader, or pin the tensor, and copy with "
-            ".to(device, non_blocking=True). Send small types like uint8, and convert on the GPU.",
+            "Set `pin_memory=True` on the DataLoader, or pin the tensor, and copy with "
+            "`.to(device, non_blocking=True)`. Send small types like uint8; convert on the GPU.",
         )
-    if "HtoD" in name:
+    if upload:
         return (
             "The memory is pinned already. Copy the next batch on a second CUDA stream, with "
-            "non_blocking=True, while this one computes, or keep the data on the GPU."
+            "`non_blocking=True`, while this one computes, or keep the data on the GPU."
         )
-    if "DtoH" in name:
+    if re.search(names.FROM_GPU, name):
         return (
             "Reduce results on the GPU before reading them. Copy what remains into pinned memory, "
-            "with non_blocking=True on a second CUDA stream."
+            "with `non_blocking=True` on a second CUDA stream."
         )
     return (
         "Run copies between devices on their own stream, beside compute, and check with "
-        "nvidia-smi topo -m that the GPUs have a direct link."
+        "`nvidia-smi topo -m` that the GPUs have a direct link."
     )

@@ -21,11 +21,11 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
         f"the longest {took(runs.lengths.max())}.",
         charge.location and charge.where,
     )
-    freeze = "Call gc.freeze() once the model and data are built, so that collections skip them."
+    freeze = "Call `gc.freeze()` once the model and data are built, so that collections skip them."
     if scene.trace.host.is_named(_EXPLICIT).any():
-        return Explanation(summary, f"Take gc.collect() out of the training loop. {freeze}")
+        return Explanation(summary, f"Take `gc.collect()` out of the training loop. {freeze}")
     return Explanation(
         summary,
-        f"{freeze} Take any gc.collect() out of the loop. If that is not enough, call "
-        "gc.disable(), and collect every few hundred steps, on all ranks in the same step.",
+        f"{freeze} Take any `gc.collect()` out of the loop. If that is not enough, call "
+        "`gc.disable()`, and collect every few hundred steps, on all ranks in the same step.",
     )

@@ -9,8 +9,8 @@ from underrun.analysis.wording import percent, quoted, sentences, took
 
 SIGN = r"^<built-in (function sleep|method acquire of _thread)"
 ASK_FOR_STACKS = (
-    "To name the function, profile with Python stacks: underrun capture --stacks, or "
-    "with_stack=True."
+    "To name the function, profile with Python stacks: `underrun capture --stacks`, or "
+    "`with_stack=True`."
 )
 
 

@@ -24,12 +24,12 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
     if not len(scene.trace.host):
         return Explanation(
             f"{charge.waited} in long gaps, and the trace has no host events to say why.",
-            "Profile again with both ProfilerActivity.CPU and ProfilerActivity.CUDA.",
+            "Profile again with both `ProfilerActivity.CPU` and `ProfilerActivity.CUDA`.",
         )
     if (scene.trace.host.named(SIGN).time & charge.time).total > charge.time.total / 2:
         return Explanation(
             f"{charge.waited} for the profiler itself.",
-            "Profile more steps, after a warmup step of torch.profiler.schedule.",
+            "Profile more steps, after a warmup step of `torch.profiler.schedule`.",
         )
     lost = len(scene.lost_launches)
     return Explanation(
@@ -38,6 +38,6 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
             "waiting for it, so the GPU was running something that the trace lacks.",
             f"The kernels of {counted(lost, 'launch')} are missing." if lost else None,
         ),
-        "Check with nvidia-smi whether another process shares this GPU. If none does, profile "
+        "Check with `nvidia-smi` whether another process shares this GPU. If none does, profile "
         "again with fewer steps after a warmup step, and use the file as the profiler wrote it.",
     )

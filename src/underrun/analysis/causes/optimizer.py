@@ -17,8 +17,8 @@ def advice(scene: Scene, charge: Charge, least_share: float) -> str | None:
         return None
     name = heaviest.partition("#")[2].removesuffix(".step")
     fix = (
-        "build it with fused=True"
+        "build it with `fused=True`"
         if name in _FUSABLE
-        else "use its fused or foreach=True form if it has one, or torch.compile its step"
+        else "use its fused or `foreach=True` form if it has one, or `torch.compile` its step"
     )
     return f"The {name} optimizer's step holds {percent(share)} of this time: {fix}."

@@ -27,10 +27,10 @@ def find_stops(scene: Scene) -> Stops:
     # A copy that ends before its call does has blocked the host, whatever the call's name.
     blocks = calls.is_named(names.SYNC_CALL)
     blocks[scene.launch_of[tied & (gpu.end <= scene.queued_at)]] = True
-    blocks &= np.isin(calls.lane, scene.threads)
+    blocks &= np.isin(calls.lane, scene.threads) & (calls.start < scene.end)
     stops = calls[blocks]
     # A blocking `.to(device)` is a copy, then a stream's sync with no launch between.
-    uploads = np.sort(scene.launched_at[tied & gpu.is_named("HtoD")])
+    uploads = np.sort(scene.launched_at[tied & gpu.is_named(names.TO_GPU)])
     latest = np.searchsorted(scene.launches.start, stops.start, "right") - 1
     is_upload = np.isin(np.r_[scene.launches.start, np.nan][latest], uploads)
     is_upload &= ~stops.is_named("(Device|Event|Ctx)Synchronize")

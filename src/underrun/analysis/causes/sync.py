@@ -14,32 +14,32 @@ from underrun.analysis.wording import quoted, sentences
 
 SIGN = rf"{names.SYNC_CALL}|^aten::(item|_local_scalar_dense)$"
 # Up to this size a copy's time is latency and not bandwidth: it is a round trip, not a transfer.
-_SMALL_BYTES = 64 * 1024
+SMALL_BYTES = 64 * 1024
 _SMALL_US = 10
 _ADVICE = (
     (
         "item|_local_scalar_dense",
-        "Take .item(), float() and printing of GPU tensors out of the loop: accumulate on the GPU "
-        "with total += loss.detach(), and read the value every few hundred steps.",
+        "Take `.item()`, `float()` and printing of GPU tensors out of the loop: accumulate on the "
+        "GPU with `total += loss.detach()`, and read the value every few hundred steps.",
     ),
     (
         "is_nonzero|equal|allclose",
-        "An `if` or `assert` on a GPU tensor reads it back. Use torch.where, or check less often.",
+        "An `if` or `assert` on a GPU tensor reads it back. Use `torch.where` or check less often.",
     ),
     (
         "nonzero|index|masked_select|unique|where|repeat_interleave|bincount",
         "This op's output size depends on the data, so the host must wait for it. Replace boolean "
-        "indexing with torch.where or a multiplication by the mask, which keep shapes fixed.",
+        "indexing with `torch.where` or a multiplication by the mask, which keep shapes fixed.",
     ),
     (
         "::(to|_to_copy|copy_)$",
-        "Keep results on the GPU in place of .cpu(), .numpy() or .tolist(), and copy them in one "
-        "batch, with non_blocking=True into pinned memory.",
+        "Keep results on the GPU in place of `.cpu()`, `.numpy()` or `.tolist()`, and copy them "
+        "in one batch, with `non_blocking=True` into pinned memory.",
     ),
     (
         "Synchronize",
-        "Take torch.cuda.synchronize() and its like out of the loop. Time with CUDA events, and "
-        "order streams with wait_stream.",
+        "Take `torch.cuda.synchronize()` and its like out of the loop. Time with CUDA events, and "
+        "order streams with `wait_stream`.",
     ),
     (
         "",
@@ -49,9 +49,9 @@ _ADVICE = (
 
 
 def readbacks(scene: Scene) -> Events:
-    copies = scene.gpu.named("^Memcpy DtoH")
+    copies = scene.gpu.named(names.FROM_GPU)
     unsized = np.isnan(copies.amount)
-    return copies[np.where(unsized, copies.duration <= _SMALL_US, copies.amount <= _SMALL_BYTES)]
+    return copies[np.where(unsized, copies.duration <= _SMALL_US, copies.amount <= SMALL_BYTES)]
 
 
 def claim(scene: Scene, unclaimed: Intervals) -> Intervals:

@@ -57,19 +57,19 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
         worst and f"The largest is {quoted(worst)}, at {took(calls.by_name(held).max())}.",
     )
     allocations = calls.is_named(_ALLOCATION)
-    if charge.steps > 1 and _is_spread(scene, charge) and held[allocations].sum() > held.sum() / 2:
+    if charge.steps >= 2 and _is_spread(scene, charge) and held[allocations].sum() > held.sum() / 2:
         return Explanation(
             summary,
-            "The allocator goes to the driver in step after step. Take torch.cuda.empty_cache() "
+            "The allocator goes to the driver in step after step. Take `torch.cuda.empty_cache()` "
             "out of the loop. If shapes vary or memory is nearly full, set "
-            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+            "`PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.",
             worst,
         )
     return Explanation(
         summary,
-        "This passes by itself: profile again after a few steps, with the wait and warmup of "
-        "torch.profiler.schedule. If it comes back with each new input shape, pad to fixed "
-        "shapes or turn off torch.backends.cudnn.benchmark.",
+        "This passes by itself: profile again after a few steps, with the `wait` and `warmup` of "
+        "`torch.profiler.schedule`. If it comes back with each new input shape, pad to fixed "
+        "shapes or turn off `torch.backends.cudnn.benchmark`.",
         worst,
     )
 

@@ -52,6 +52,7 @@ def read(path: Path, advance: Callable[[int], None] = lambda count: None) -> Tra
     trace = Trace(host, gpu, lanes, count, distributed.rank, distributed.world_size)
     trace.devices = {str(device.id): printable(device.name[:80]) for device in devices}
     trace.cut_short, trace.thinned = not scanner.complete, thinned
+    trace.host_only = bool(_metadata(metadata, "underrun_host_only", bool))
     if trace.cut_short:
         trace.warnings.append("The file is cut short, and was analysed as far as it goes.")
     elif source.broken or (metadata.startswith("{") and not metadata.endswith("}")):

@@ -19,7 +19,7 @@ _KINDS = {
     "python_function": Kind.FRAME, "cuda_runtime": Kind.CALL, "cuda_driver": Kind.CALL,
     "runtime": Kind.CALL, "overhead": Kind.OVERHEAD, "kernel": Kind.KERNEL,
     "gpu_memcpy": Kind.COPY, "memcpy": Kind.COPY, "gpu_memset": Kind.MEMSET, "memset": Kind.MEMSET,
-    "trace": Kind.RECORDING,
+    "xpu_runtime": Kind.CALL, "trace": Kind.RECORDING,
 }  # fmt: skip
 _KINDS_BY_NAME = (
     (re.compile(r"PyTorch Profiler \("), Kind.RECORDING),
