@@ -41,7 +41,7 @@ class Program:
         with self._log.open("a") as output:
             self.process = subprocess.Popen(
                 list(map(str, command)),
-                env={**os.environ, **(env or {})},
+                env={**os.environ, **{k: str(v) for k, v in (env or {}).items()}},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

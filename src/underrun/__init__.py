@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib import import_module
 from types import ModuleType
 
 __all__ = ["register", "step"]
@@ -32,7 +33,7 @@ def _agent() -> ModuleType | None:
     """The process's one agent: the bootstrap's copy if that was loaded, else the installed one."""
     agent = sys.modules.get("_underrun_agent")
     if agent is None and os.environ.get("UNDERRUN_DISABLE", "") in ("", "0"):
-        from .agent import runtime
-
-        agent = sys.modules["_underrun_agent"] = runtime
+        # The bootstrap's copy knows which daemon published it.
+        package = "_underrun" if "_underrun.agent" in sys.modules else __name__
+        agent = sys.modules["_underrun_agent"] = import_module(f"{package}.agent.runtime")
     return agent

@@ -42,7 +42,9 @@ def test_register_works_after_the_optimizer_is_built(daemon, bootstrapped_too):
     script = (
         "import loop, torch, underrun\n"
         "optimizer = torch.optim.SGD(loop.model.parameters(), lr=0.1)\n"
+        "torch.save = lambda: 'mine'\n"
         "underrun.register(); underrun.register()\n"
+        "assert torch.save() == 'mine'\n"
         "for step in loop.steps(30):\n"
         "    loop.learn(loop.model, optimizer, torch.ones(16))\n"
         "list(loop.steps())\n"
@@ -128,3 +130,9 @@ def test_importing_torch_starts_no_thread_and_leaves_dynamo_unloaded(daemon):
 def test_underrun_disable_opts_out(daemon):
     code = "import sys; print('_underrun' in sys.modules)"
     assert python(daemon, code, UNDERRUN_DISABLE="1") == "False\n"
+
+
+def test_a_process_without_torch_may_mark_its_own_steps(daemon):
+    script = "import time, underrun\nwhile True: underrun.step(samples=2); time.sleep(0.01)"
+    daemon.wait_for_steps(daemon.run(sys.executable, "-c", script), 3)
+    assert "does not use torch" in daemon.capture()["processes"][0]["note"]

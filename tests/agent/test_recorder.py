@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from underrun.agent import recorder as module
-from underrun.agent.recorder import CHECKPOINT, GC, ROW, Loader, Recorder
+from underrun.agent.recorder import CHECKPOINT, ROW, Loader, Recorder
 from underrun.protocol import STEP_COLUMNS
 
 
@@ -20,15 +20,19 @@ class Job:
 
     def fetch(self, loader, seconds=0.25, with_grad=True):
         self.recorder.begin_fetch(loader, with_grad)
-        began = self.now, self.recorder.charged_s
+        began = self.recorder.mark()
         self.now += seconds
-        self.recorder.end_fetch(loader, *began, False)
+        self.recorder.end_fetch(loader, began, False)
 
     def spend(self, phase, seconds, inside=lambda: None):
-        began = self.now, self.recorder.charged_s
+        began = self.recorder.mark()
         self.now += seconds
         inside()
-        self.recorder.charge(phase, *began)
+        self.recorder.charge(phase, began)
+
+    def collect(self, seconds):
+        self.now += seconds
+        module.gc_pauses_s.append(seconds)
 
     def step(self):
         self.fetch(self.training)
@@ -45,7 +49,7 @@ def job(monkeypatch):
 
 
 def test_nested_phases_are_counted_once(job):
-    job.spend(CHECKPOINT, 4, inside=lambda: job.spend(GC, 2))
+    job.spend(CHECKPOINT, 4, inside=lambda: job.collect(2))
     row = job.step()
     assert (row["duration"], row["checkpoint"], row["gc"], row["data"]) == (7.25, 4, 2, 0.25)
 
@@ -53,7 +57,7 @@ def test_nested_phases_are_counted_once(job):
 @pytest.mark.parametrize("sign", ["eval", "no_grad"])
 def test_evaluation_is_no_part_of_a_step_but_a_checkpoint_in_it_is(job, sign):
     if sign == "eval":
-        job.recorder.see_sign_of_evaluation()
+        job.recorder.see_sign_of_evaluation("model")
     job.fetch(job.validation, 10, with_grad=sign == "eval")
     job.spend(CHECKPOINT, 4)
     row = job.step()
@@ -69,7 +73,7 @@ def test_many_batches_from_another_loader_are_evaluation(job):
 def test_a_sign_in_every_step_is_part_of_the_step(job):
     rows = []
     for _ in range(4):
-        job.recorder.see_sign_of_evaluation()
+        job.recorder.see_sign_of_evaluation("model")
         job.now += 2
         rows.append(job.step())
     assert [row["duration"] for row in rows[1:]] == [3.25] * 3
@@ -95,3 +99,12 @@ def test_the_ring_gives_back_the_steps_that_it_still_holds(extra, first, short_b
         steps, last = job.recorder.steps, job.recorder.steps - short_by
         ends = [row[0] for row in ROW.iter_unpack(job.recorder.rows(first, last))]
     assert ends == [1.25 * n for n in range(max(first, 2, steps - 6), last + 1)]
+
+
+def test_a_routine_sign_does_not_hide_a_real_pass(job):
+    for _ in range(3):
+        job.recorder.see_sign_of_evaluation("frozen layer")
+        job.step()
+    job.recorder.see_sign_of_evaluation("frozen layer")
+    job.fetch(job.validation, 10, with_grad=False)
+    assert job.step()["evaluation"] == 10

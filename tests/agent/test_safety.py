@@ -108,6 +108,7 @@ def test_it_yields_to_the_jobs_own_profiler(daemon, scenario):
     [
         ("validation", "validated", "evaluation pass"),
         ("endless_inference", "released", "far longer than usual"),
+        ("endless_compiled_inference", "released", "far longer than usual"),
         ("forks", "forked", "forked"),
     ],
 )
@@ -141,6 +142,16 @@ def test_optimizers_may_be_built_on_other_threads(daemon):
     assert daemon.capture()["processes"][0]["steps"] == 5
     assert job.finish() == 0, job.output
     assert "Traceback" not in job.output
+
+
+@pytest.mark.parametrize(
+    "scenario", ["signals_in_collections", "steps_on_many_threads", "unpickled_optimizer"]
+)
+def test_an_unusual_job_runs_undisturbed(daemon, scenario):
+    job = daemon.train("hazards.py", scenario, steps=8)
+    assert daemon.capture(steps=2)["state"] == "done"
+    assert job.finish() == 0, job.output
+    assert not re.search("Traceback|lost a signal", job.output), job.output
 
 
 @pytest.mark.parametrize("variable", ["KINETO_USE_DAEMON", "CUDA_INJECTION64_PATH"])

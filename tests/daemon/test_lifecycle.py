@@ -40,7 +40,7 @@ def test_sighup_reloads_and_keeps_the_old_settings_if_the_new_are_bad(daemon):
 def test_bad_settings_exit_with_2_and_a_suggestion(tmp_path):
     (tmp_path / "bad.yaml").write_text("sampling: {intervall: 1s}")
     result = underrun("serve", "--check", "--config", tmp_path / "bad.yaml")
-    assert (result.returncode, "interval`" in result.stderr) == (2, True)
+    assert (result.returncode, "mean sampling.interval?" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("shared", ["socket", "listen", "data_dir"])

@@ -88,13 +88,13 @@ progress = st.dictionaries(
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(progress, min_size=1, max_size=6), st.binary(max_size=20))
 def test_no_report_upsets_the_daemon(daemon, reports, tail):
-    with contextlib.closing(fake_agent.connect(daemon.socket)) as connection:
-        with contextlib.suppress(ConnectionError):
-            for each in reports:
-                connection.send({"type": "report", "progress": each})
-            daemon.status()
-            assert "underrun_registered_processes" in daemon.scrape()
-            connection.send_frame(tail)
+    connection = fake_agent.connect(daemon.socket)
+    with contextlib.closing(connection), contextlib.suppress(ConnectionError):
+        for each in reports:
+            connection.send({"type": "report", "progress": each})
+        daemon.status()
+        assert "underrun_registered_processes" in daemon.scrape()
+        connection.send_frame(tail)
     assert "Traceback" not in daemon.program.output
 
 

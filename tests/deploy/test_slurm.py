@@ -71,6 +71,8 @@ def test_a_gpu_with_no_process_is_charged_to_the_job_that_holds_it(slurm, daemon
     assert daemon.metric("underrun_job_info", job_id=job_id, user="nobody") == [1]
     idle = "underrun_job_gpu_idle_seconds_total"
     wait_until(lambda: sum(daemon.metric(idle, job_id=job_id)) > 2, "idle seconds")
+    explained = "underrun_job_gpu_explained_idle_seconds_total"
+    assert sum(daemon.metric(explained, job_id=job_id, cause="unused")) > 0
     slurm.cancel_all()
     wait_until(lambda: not daemon.metric("underrun_job_info", job_id=job_id), "the job to vanish")
 

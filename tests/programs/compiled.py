@@ -27,9 +27,12 @@ def stall_once(_):
     profiled.append(loop.is_profiled())
     if profiled[-1] and sum(profiled) == 2:
         time.sleep(1)
+    if sum(profiled) >= 2 or limit:
+        late_comer(torch.ones(16))  # Is first compiled while that step is overdue.
 
 
 profiled = []
+late_comer = torch.compile(lambda batch: loop.model(batch), backend=backend)
 limit = int(sys.argv[2]) if len(sys.argv) > 2 else None
 if sys.argv[1] == "model":
     network = torch.compile(Frozen(), backend=backend, fullgraph=True)

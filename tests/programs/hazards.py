@@ -1,8 +1,10 @@
 """Jobs that do, while they are profiled, what crashes a careless profiler. Name one."""
 
+import contextlib
 import gc
 import json
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -108,6 +110,49 @@ def endless_inference():
         print("released")
 
     when_profiled(infer, skip=3)
+
+
+def endless_compiled_inference():
+    loop.model = torch.compile(loop.model, backend="eager")
+    loop.model(torch.ones(16))
+    endless_inference()
+
+
+def signals_in_collections():
+    """Every alarm lands inside a collection, and each must reach the job."""
+
+    def ring(*_):
+        raise TimeoutError
+
+    def after_step(_):
+        with contextlib.suppress(TimeoutError):
+            signal.setitimer(signal.ITIMER_REAL, 0.005)
+            gc.collect()
+            time.sleep(1)
+            print("lost a signal")
+
+    signal.signal(signal.SIGALRM, ring)
+    loop.train(after_step)
+
+
+def steps_on_many_threads():
+    def serve():
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1)
+        for _ in loop.steps(pace_s=0):
+            optimizer.step()
+
+    sys.setswitchinterval(1e-5)
+    for _ in range(3):
+        threading.Thread(target=serve).start()
+    loop.train()
+
+
+def unpickled_optimizer():
+    optimizer = torch.optim.SGD.__new__(torch.optim.SGD)
+    groups = [{"params": [], "lr": 1, "momentum": 0, "weight_decay": 0, "dampening": 0}]
+    optimizer.__setstate__({"defaults": {}, "state": {}, "param_groups": groups})
+    for _ in loop.steps():
+        optimizer.step()
 
 
 def exits():

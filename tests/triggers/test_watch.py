@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from underrun.records.jobs import Job
 from underrun.records.snapshot import Progress
 from underrun.settings.schema import Budget, Triggers
-from underrun.triggers.policy import Ledger
+from underrun.triggers.policy import Episode, Ledger
 from underrun.triggers.watch import Watch
 
 RULES = Triggers()
@@ -110,3 +110,10 @@ def test_a_clock_set_back_does_not_lengthen_a_cooldown():
     ledger = Ledger([], 10**9)
     spend(ledger, job("a"), 10**9)
     assert Ledger(ledger.entries, 0).holds_back(job("a"), "slowdown", 900, RULES) is None
+
+
+def test_a_trigger_that_joins_late_begins_a_new_episode_once():
+    episode = Episode({"low_utilization"}, began_at=0, seen_at=0, calm_s=30)
+    assert episode.takes_in("utilization_drop", 10, window_s=30)
+    assert not episode.takes_in("slowdown", 3600, window_s=30)
+    assert episode.takes_in("slowdown", 3601, window_s=30)

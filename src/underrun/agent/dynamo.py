@@ -24,13 +24,14 @@ def in_an_operator() -> bool:
     """Whether C++ called this Python code, and so may have a profiler's range open around it."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code.co_filename.endswith(_CALL_BACK_INTO_PYTHON):
+        code = frame.f_code
+        if code.co_filename.endswith("_dynamo/eval_frame.py"):
+            if code.co_name != "__call__":  # That is a compiled module, on its way in.
+                return True
+        elif code.co_filename.endswith(("autograd/function.py", "torch/_ops.py")):
             return True
         frame = frame.f_back
     return False
-
-
-_CALL_BACK_INTO_PYTHON = ("autograd/function.py", "_dynamo/eval_frame.py", "torch/_ops.py")
 
 
 def _agent_code() -> Iterator[CodeType]:

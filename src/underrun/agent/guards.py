@@ -28,7 +28,7 @@ class Guards:
         self._nodes_per_step = 0.0
         self._measured: tuple[float, float] | None = None
         self._before_capture: tuple[int, float] | None = None
-        self._normal_step_s: float | None = None
+        self._stayed_slower = False
 
     def refusal(self) -> str | None:
         """Why the profiler may not run now."""
@@ -40,7 +40,7 @@ class Guards:
             return "the job runs a profiler of its own, and two at once would crash it"
         if os.environ.get("CUDA_INJECTION64_PATH") or os.environ.get("KINETO_USE_DAEMON"):
             return "another tool (Nsight or dynolog) holds the profiler"
-        if self._normal_step_s and self._faster_steps_s() > SLOWER * self._normal_step_s:
+        if self._stayed_slower:
             return "the job has stayed slower since its last trace"
         events = self.events_per_step() or self._nodes_per_step * EVENTS_PER_NODE / 3
         if events > MAX_EVENTS:
@@ -63,7 +63,9 @@ class Guards:
     def note_gpu_trace(self, first_step: int) -> None:
         before = self._recorder.durations(first_step - COMPARED_STEPS - 3, first_step - 3)
         if len(before) >= MIN_COMPARED_STEPS:
-            self._before_capture = self._recorder.steps, statistics.median(before)
+            # The job was captured because it had slowed, perhaps only a few steps ago.
+            before_s = max(statistics.median(before), statistics.median(before[-3:]))
+            self._before_capture = self._recorder.steps, before_s
 
     def review(self) -> None:
         """Called on the training thread, about once a second."""
@@ -73,11 +75,12 @@ class Guards:
             self._nodes = steps, nodes
             self._nodes_per_step = (nodes - nodes_then) / (steps - steps_then) if steps_then else 0
         if self._before_capture and steps > self._before_capture[0] + MIN_COMPARED_STEPS:
-            (stopped_at, before_s), self._before_capture = self._before_capture, None
-            slower = self._faster_steps_s(after=stopped_at) > SLOWER * before_s
-            self._normal_step_s = before_s if slower else None
+            stopped_at, before_s = self._before_capture
+            self._stayed_slower = self._faster_steps_s(stopped_at) > SLOWER * before_s
+            if not self._stayed_slower:
+                self._before_capture = None
 
-    def _faster_steps_s(self, after: int = 0) -> float:
+    def _faster_steps_s(self, after: int) -> float:
         """A low quantile of recent steps, since a profiler left attached slows every one."""
         steps = self._recorder.steps
         durations = self._recorder.durations(max(after + 2, steps - COMPARED_STEPS), steps)

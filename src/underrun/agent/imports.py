@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-    Callback = Callable[[ModuleType], None]
+    Callback = Callable[[ModuleType], object]
 
 failures: list[str] = []
 """What went wrong in callbacks, which must never fail the job's import."""

@@ -11,16 +11,18 @@ We make the three calls that `torch.profiler.profile` makes, since its own way c
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.autograd.profiler as autograd_profiler
 
-from . import cuda
+from . import cuda, garbage
 from .patching import Function, wrap
 
 _C = torch._C._autograd
@@ -83,6 +85,11 @@ class Session:
         self.recording = True
         for name, around in (("__enter__", self._entering), ("__exit__", self._leaving)):
             self._patches.callback(wrap(autograd_profiler.record_function, name, around))
+        collection = self._stand_in("underrun::gc")
+        leave = partial(collection.__exit__, None, None, None)
+        marker = garbage.callback(garbage.calls(collection.__enter__), garbage.calls(leave))
+        gc.callbacks.append(marker)
+        self._patches.callback(_forget_gc_callback, marker)
         flags = {name: 1 for name, wanted in self._options.items() if wanted}
         for name, value in {**flags, **metadata}.items():
             torch.autograd._add_metadata_json(name, json.dumps(value))
@@ -90,8 +97,7 @@ class Session:
     def open_range(self, key: object, name: str) -> int:
         """Opens a stand-in, and returns the index of its name."""
         self.close_range(key)
-        self.names.append(name)
-        self._open[key] = torch._C._profiler._RecordFunctionFast(f"underrun#{len(self.names) - 1}")
+        self._open[key] = self._stand_in(name)
         self._open[key].__enter__()
         return len(self.names) - 1
 
@@ -129,6 +135,11 @@ class Session:
     def release(self) -> None:
         self._result = None
 
+    def _stand_in(self, name: str) -> Any:
+        """It does nothing on a thread that is not profiled."""
+        self.names.append(name)
+        return torch._C._profiler._RecordFunctionFast(f"underrun#{len(self.names) - 1}")
+
     def _entering(self, original: Function, annotation: Any, /, *_: Any) -> Any:
         if not torch.compiler.is_compiling() and self.recording and enabled_here():
             self.open_range(id(annotation), str(annotation.name))
@@ -138,6 +149,10 @@ class Session:
         if not torch.compiler.is_compiling():
             self.close_range(id(annotation))
         return original(annotation, *error)
+
+
+def _forget_gc_callback(callback: garbage.Callback) -> None:
+    gc.callbacks[:] = [other for other in gc.callbacks if other is not callback]
 
 
 def name_ranges(trace: bytes, names: list[str]) -> bytes:

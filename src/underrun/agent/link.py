@@ -44,10 +44,12 @@ class Link(threading.Thread):
         self._capture: Capture | None = None
         self._report_at = self._retry_at = 0.0
         self._exiting = False
+        self._started_by = threading.get_native_id()
 
     def run(self) -> None:
         # A signal that landed here would not wake the job's main thread from a blocking call.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        if threading.get_native_id() != self._started_by:  # Under gevent this is no real thread.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         if not self._agent.recorder.steps:
             time.sleep(REPORT_PERIOD_S)  # A spawned DataLoader worker is not known for one at once.
         while not _is_loader_worker() and (self._capture or not self._exiting):
@@ -78,7 +80,8 @@ class Link(threading.Thread):
             self._report_at = perf_counter() + REPORT_PERIOD_S
             self._agent.chores_due = True
             self._report()
-        self._watch_the_tracer()
+        if hooks := self._agent.hooks:
+            hooks.watch_overdue_step()
         if self._capture:
             self._tend(self._capture)
         if self._connection is None:
@@ -129,14 +132,6 @@ class Link(threading.Thread):
             else:
                 self._agent.tracer.begin(capture)
 
-    def _watch_the_tracer(self) -> None:
-        hooks, tracer = self._agent.hooks, self._agent.tracer
-        if hooks and tracer:
-            if perf_counter() > tracer.overdue_at:
-                hooks.cut_overdue_step()
-            else:
-                hooks.restore_module_call()
-
     def _tend(self, capture: Capture) -> None:
         now, request = perf_counter(), capture.request
         waited_s = now - max(capture.asked_at, self._agent.recorder.step_ended_at)
@@ -150,7 +145,7 @@ class Link(threading.Thread):
             self._end_capture(capture)
 
     def _upload(self, capture: Capture) -> None:
-        recording = {**self._monitor.recording(self._agent.sites), **self._agent.identity}
+        recording = {**self._monitor.recording(), **self._agent.identity}
         files: dict[str, Iterable[bytes]] = {"recording": _gzip([json.dumps(recording).encode()])}
         if capture.directory:
             files["trace"] = _gzip(_read_trace(capture))

@@ -70,7 +70,7 @@ class Monitor:
             **self._ages(),
         }
 
-    def recording(self, sites: dict[str, stacks.Stack]) -> Message:
+    def recording(self) -> Message:
         """The fields of `records.recording.Recording` that the recorder and the stacks give."""
         recorder, training = self._recorder, self._training_thread()
         table: dict[stacks.Stack, int] = {}
@@ -96,7 +96,7 @@ class Monitor:
                 }
                 for loader in list(recorder.loaders.values())
             ],
-            "sites": {phase: index(stack) for phase, stack in list(sites.items())},
+            "sites": {phase: index(stack) for phase, stack in list(recorder.sites.items())},
             "samples": [(*s[:2], index(s.stack), s.phase) for s in self._sampler.samples],
             "threads": [
                 {"name": name, "training": ident == training, "stack": index(stack)}

@@ -6,20 +6,31 @@ The training thread writes and the link's thread reads. Nothing here touches tor
 from __future__ import annotations
 
 import struct
+from collections import deque
 from threading import get_ident
 from time import perf_counter
 from typing import Any
 
 from ..protocol import PHASES, STEP_COLUMNS
+from .stacks import Stack
 
 ROW = struct.Struct(f"<{len(STEP_COLUMNS)}d")
 CAPACITY = 65_536
 """Steps kept: over two minutes of the shortest steps that we expect, in 4.5 MiB."""
 MAX_LOADERS = 16
+MAX_SIGNS = 4096
+ROUTINE_WITHIN_S = 1.5
 
 DATA, GC, CHECKPOINT, COMPILE, EVALUATION = range(len(PHASES))
-RESTART, LOADER, OURS = range(len(PHASES), len(PHASES) + 3)
-_NOTHING_SPENT = (0.0,) * LOADER + (-1.0, 0.0)
+RESTART, LOADER = len(PHASES), len(PHASES) + 1
+_NOTHING_SPENT = [0.0] * LOADER + [-1.0]
+_pack, _ROW_BYTES = ROW.pack_into, ROW.size
+
+Mark = tuple[float, float]
+"""An instant, and all the time that had been charged to phases by then."""
+
+gc_pauses_s: deque[float] = deque(maxlen=CAPACITY)
+"""Not yet charged. A collection on any thread holds the GIL, and so the training thread."""
 
 
 class Loader:
@@ -44,86 +55,110 @@ class Recorder:
         self.step_ended_at = self.progressed_at = perf_counter()
         self.phase: int | None = None
         """What the training thread is inside of now."""
-        self.charged_s = 0.0
-        """All the time charged to phases so far. A span subtracts what was charged inside it."""
-        self.evaluating_since: float | None = None
+        self.evaluating_since: Mark | None = None
         self.loaders: dict[object, Loader] = {}
+        self.sites: dict[str, Stack] = {}
+        """Where the job last saved a checkpoint, and last compiled."""
         self._rows = bytearray()
-        self._spent = list(_NOTHING_SPENT)
-        self._longest_wait_s = self._charged_before_evaluation_s = 0.0
-        self._last_sign_step = self._evaluation_step = -2
+        self._spent = _NOTHING_SPENT[:]
+        self._charged_s = self._ours_s = self._longest_wait_s = 0.0
+        self._signs: dict[object, tuple[int, float, bool]] = {}
         self._feeder: Loader | None = None
 
     def end_step(self) -> None:
+        """Several threads may call this at once, which costs accuracy and nothing more."""
         if self.evaluating_since is not None:
             self._end_evaluation()
+        if gc_pauses_s:
+            self._charge_collections()
+        spent, self._spent = self._spent, _NOTHING_SPENT[:]
         now = perf_counter()
-        spent, self._spent = self._spent, list(_NOTHING_SPENT)
-        if self.steps:
-            duration = now - self.step_ended_at - spent[EVALUATION] - spent.pop()
-            offset = (self.steps - 1) % CAPACITY * ROW.size
-            ROW.pack_into(self._rows, offset, now, duration, *spent)
-        else:  # The first step has no known start.
-            self._rows = bytearray(CAPACITY * ROW.size)
-        self.thread = get_ident()
+        duration = now - self.step_ended_at - spent[EVALUATION] - self._ours_s
         self.step_ended_at = now
-        self._longest_wait_s = 0.0
+        if self.steps:
+            offset = (self.steps - 1) % CAPACITY * _ROW_BYTES
+            _pack(self._rows, offset, now, duration if duration > 0 else 0.0, *spent)
+        else:  # The first step has no known start.
+            self._rows = bytearray(CAPACITY * _ROW_BYTES)
+        self.thread = get_ident()
+        self._longest_wait_s = self._ours_s = 0.0
         self.steps += 1
 
-    def charge(self, phase: int, started_at: float, charged_before_s: float) -> float:
-        """Charges the time since `started_at`, less what has been charged since, and returns it."""
-        own_s = max(perf_counter() - started_at - (self.charged_s - charged_before_s), 0.0)
-        self._spent[phase] += own_s
-        self.charged_s += own_s
+    def mark(self) -> Mark:
+        if gc_pauses_s:
+            self._charge_collections()
+        return perf_counter(), self._charged_s
+
+    def charge(self, phase: int | None, since: Mark) -> float:
+        """Charges the time since a mark that no other phase has taken, and returns it.
+
+        With no phase it is the agent's own time, which is left out of the step.
+        """
+        if gc_pauses_s:
+            self._charge_collections()
+        own_s = perf_counter() - since[0] - (self._charged_s - since[1])
+        if own_s <= 0:
+            return 0.0
+        self._charged_s += own_s
+        if phase is None:
+            self._ours_s += own_s
+        else:
+            self._spent[phase] += own_s
         return own_s
 
     def begin_fetch(self, loader: Loader, with_grad: bool) -> None:
         """Tells training from evaluation by the loader that is asked, and by the grad mode."""
-        feeder = self._feeder
-        if loader.last_step < self.steps:
-            fed_the_last_step = loader.last_step == self.steps - 1
-            loader.batches_as_a_guest = 0 if fed_the_last_step else 1
+        steps, feeder = self.steps, self._feeder
+        if loader.last_step < steps:
+            loader.batches_as_a_guest = 0 if loader.last_step == steps - 1 else 1
+            loader.last_step = steps
         elif loader.batches_as_a_guest:
             loader.batches_as_a_guest += 1
-        loader.last_step = self.steps
-        displaces_the_feeder = (
-            loader.batches_as_a_guest > 2
-            and feeder is not None
-            and feeder is not loader
-            and feeder.last_step >= self.steps - 1
-        )
-        if not with_grad or displaces_the_feeder:
-            self.see_sign_of_evaluation()
+        if not with_grad:
+            self.see_sign_of_evaluation(loader)
         elif not loader.batches_as_a_guest:
             self._feeder = loader
-            self._end_evaluation()
+            if self.evaluating_since is not None:
+                self._end_evaluation()
+        elif loader.batches_as_a_guest > 2 and feeder not in (None, loader):
+            self.see_sign_of_evaluation(loader)
 
-    def end_fetch(
-        self, loader: Loader, started_at: float, charged_before_s: float, restart: bool
-    ) -> None:
+    def end_fetch(self, loader: Loader, since: Mark, restart: bool) -> None:
         self.progressed_at = perf_counter()
         if self.evaluating_since is not None:
             return
-        wait_s = self.charge(DATA, started_at, charged_before_s)
+        wait_s = self.charge(DATA, since)
         loader.wait_s += wait_s
         if restart:
             self._spent[RESTART] += wait_s
         if wait_s >= self._longest_wait_s:
             self._longest_wait_s, self._spent[LOADER] = wait_s, loader.index
 
-    def see_sign_of_evaluation(self) -> None:
-        """A sign that shows in every step, like a frozen layer's `eval()`, is part of the step."""
-        previous, self._last_sign_step = self._last_sign_step, self.steps
-        if previous < self.steps - 1 and self.steps > 1:
-            self._evaluation_step = self.steps
-        if self._evaluation_step == self.steps and self.evaluating_since is None:
-            self._charged_before_evaluation_s = self.charged_s
-            self.evaluating_since = perf_counter()
+    def see_sign_of_evaluation(self, source: object) -> None:
+        """A sign that keeps coming from one source, like a GAN's `eval()`, is part of training."""
+        step, at, routine = self._signs.get(source, (-2, float("-inf"), False))
+        if step < self.steps:
+            now = perf_counter()
+            routine = step == self.steps - 1 or now - at < ROUTINE_WITHIN_S
+            if len(self._signs) > MAX_SIGNS:
+                self._signs.clear()
+            self._signs[source] = self.steps, now, routine
+        if not routine and self.steps > 1 and self.evaluating_since is None:
+            self.evaluating_since = self.mark()
 
     def _end_evaluation(self) -> None:
         since, self.evaluating_since = self.evaluating_since, None
         if since is not None:
-            self.charge(EVALUATION, since, self._charged_before_evaluation_s)
+            self.charge(EVALUATION, since)
+
+    def _charge_collections(self) -> None:
+        try:
+            while gc_pauses_s:
+                pause_s = gc_pauses_s.popleft()
+                self._spent[GC] += pause_s
+                self._charged_s += pause_s
+        except IndexError:  # Another thread took the last.
+            pass
 
     def rows(self, first: int, last: int) -> bytes:
         """The packed rows of steps `first` to `last`, counted from 1, as far as they are kept."""

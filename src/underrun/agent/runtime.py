@@ -9,11 +9,9 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ..protocol import PHASES
 from . import imports
 from .link import Link
 from .recorder import Recorder
-from .stacks import Stack
 
 if TYPE_CHECKING:
     from .hooks import Hooks
@@ -35,8 +33,6 @@ class Agent:
         self.identity: dict[str, Any] = {}
         """`rank` and `world_size`, once they are known."""
         self.usage: dict[str, Any] = {}
-        self.sites: dict[str, Stack] = {}
-        """Where the job last saved a checkpoint, and last compiled."""
         self.chores_due = True
         self._link: Link | None = None
         self._counted: int | None = None
@@ -105,9 +101,6 @@ class Agent:
             with contextlib.suppress(RuntimeError, LookupError):  # Other allocators keep no stats.
                 self.usage = cuda.usage()
 
-    def note_site(self, phase: int, stack: Stack) -> None:
-        self.sites[PHASES[phase]] = stack
-
     def before_fork(self) -> None:
         if self.tracer is not None:
             self.tracer.interrupt("the job forked")
@@ -115,6 +108,8 @@ class Agent:
     def in_forked_child(self) -> None:
         if self._link is not None:
             self._link.disconnect()
+        if self.hooks is not None:
+            self.hooks.in_forked_child()
         self._inherited.append(self.tracer)  # Freeing it would run the parent's clean-up here.
         self._reset()
 

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from ..protocol import LONG_STEP_S, MAX_EVENTS
-from . import cuda, guards, kineto, stacks
-from .recorder import OURS, Recorder
+from . import cuda, dynamo, guards, kineto
+from .recorder import Recorder
 from .request import Capture
 
 Script = Generator[None, None, None]
@@ -30,6 +30,10 @@ YIELD_TIMEOUT_S = 2.0
 MIN_OVERDUE_S = 0.5
 MAX_TRACE_BYTES = 256 * 1024 * 1024
 _STEP = object()
+_WHAT_WE_CALL = (
+    f"{__package__}.", "torch.autograd.", "torch.cuda.", "torch._utils.", "contextlib.",
+    "genericpath.", "json.", "os.", "pickle.", "statistics.", "tempfile.",
+)  # fmt: skip
 
 
 class Interrupted(Exception):
@@ -75,7 +79,9 @@ class Tracer:
 
     def interrupt(self, reason: str, final: bool = False) -> None:
         """Stops the profiler now, if it runs on this thread and that is safe."""
-        if self.session is not None and not kineto.in_backward():
+        if self.session is None or kineto.in_backward():
+            return
+        if final or not dynamo.in_an_operator():
             self._advance(Interrupted(reason, final))
 
     def stand_down(self, reason: str) -> None:
@@ -92,6 +98,8 @@ class Tracer:
 
     def cut_if_overdue(self) -> None:
         """A thread that only waits records nothing, so its long step may as well be kept."""
+        if self.session is None:
+            return
         working = time.thread_time() > self._cpu_allowed_s or self.guards.job_profiles
         if working and perf_counter() > self.overdue_at:
             self.interrupt("a step ran far longer than usual", final=self.guards.job_profiles)
@@ -127,7 +135,7 @@ class Tracer:
                 return
             if capture.finished and interruption is None:
                 interruption = Interrupted("nobody waits for it", final=self.guards.job_profiles)
-            started_at, charged_s = perf_counter(), recorder.charged_s
+            began = recorder.mark()
             self._advancing, going_on = True, False
             try:
                 script.throw(interruption) if interruption else next(script)
@@ -139,7 +147,7 @@ class Tracer:
                 if _raised_by_the_job(error):
                     raise
             finally:
-                capture.pause_s += recorder.charge(OURS, started_at, charged_s)
+                capture.pause_s += recorder.charge(None, began)
                 self._advancing = False
                 if not going_on:
                     self.script = self._capture = None
@@ -277,6 +285,8 @@ class Tracer:
             capture.range_names = session.names
         except OSError as error:
             capture.discard_trace()
+            if _raised_by_the_job(error):
+                raise
             capture.notes.append(f"no trace, as it could not be saved in the job's TMPDIR: {error}")
 
 
@@ -295,4 +305,5 @@ def _raised_by_the_job(error: BaseException) -> bool:
     traceback = error.__traceback__
     while traceback and traceback.tb_next:
         traceback = traceback.tb_next
-    return bool(traceback and not stacks.is_library(traceback.tb_frame.f_code.co_filename))
+    module = traceback.tb_frame.f_globals.get("__name__", "") if traceback else __name__
+    return not f"{module}.".startswith(_WHAT_WE_CALL)

@@ -30,6 +30,7 @@ _SMALLEST = 1e-30
 async def converse(state: State, peer: Peer, hello: Hello, wire: Wire) -> None:
     job = await state.resolver.resolve(peer, hello.claims)
     process = Process(peer, job, hello.torch and printable(hello.torch), wire.send)
+    process.rendezvous = hello.claims.get("MASTER_ADDR"), hello.claims.get("MASTER_PORT")
     if earlier := state.registry.processes.get(peer.pid):
         state.registry.remove(earlier, f"process {peer.pid} registered again")
     state.registry.add(process)

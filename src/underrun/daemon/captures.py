@@ -191,15 +191,22 @@ class Captures:
         return delivery.result.result()
 
     async def _spy_on(self, process: Process, delivery: Delivery) -> str:
-        self._node.sample_process(process, time.monotonic(), self._settings().triggers)
-        name = process.file_name("recording")
+        name, gone = process.file_name("recording"), f"process {process.pid} exited"
+        if not self._is_alive(process):
+            return gone
         try:
             data = await pyspy.record(process.pid, process.report.rank, process.progress.steps)
+            if not self._is_alive(process):  # Its pid may be somebody else's by now.
+                return gone
             await self._storage.change(lambda store: store.write(delivery.capture_id, name, data))
         except UnderrunError as error:
             return f"{process.why_silent()}; {error}"
         delivery.files["recording"] = name
         return f"{process.why_silent()}; its stacks are from py-spy"
+
+    def _is_alive(self, process: Process) -> bool:
+        self._node.sample_process(process, time.monotonic(), self._settings().triggers)
+        return process.usage is not None
 
     async def _analyse(self, capture: Capture) -> Verdict:
         directory = await self._storage.do(lambda store: store.directory(capture.id))

@@ -72,6 +72,11 @@ class Control:
                 found.append((local, matching))
         return found
 
+    async def wait_until_free(self, target: Target) -> None:
+        """Until no job that matches is being captured."""
+        while busy := [local.capturing for local, _ in self.select(target) if local.capturing]:
+            await self._state.captures.wait(busy[0])
+
     def start_captures(self, target: Target, options: CaptureOptions) -> list[str]:
         """One for each job that matches. Returns their ids."""
         chosen = self.select(target)

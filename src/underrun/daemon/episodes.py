@@ -48,27 +48,21 @@ class Episodes:
 
     def review(self, local: LocalJob) -> None:
         rules, now = self._settings().triggers, self._now()
-        ranks = [p for p in local.processes if (p.report.world_size or 1) > 1]
-        # Ranks wait for each other, so none of them hangs while one validates or saves.
-        group_stalled_s = min(map(_stalled_s, ranks), default=0.0)
-        by_process = [
-            p.watch.judge(rules, group_stalled_s if p in ranks else _stalled_s(p), p.silent_s)
-            for p in local.processes
-        ]
+        stalled_s = _stalled_s(local.processes)
+        by_process = [p.watch.judge(rules, stalled_s[p], p.silent_s) for p in local.processes]
         worst = [max(same, key=_urgency) for same in zip(*by_process, strict=True)]
         holds: dict[Family, str] = {}
         for judgement in worst:
             trigger = judgement.state.trigger
-            episode = local.episodes.get(family(trigger))
-            if judgement.state.state == "firing" and family(trigger) not in holds:
-                holds[family(trigger)] = self._act(
-                    local, episode or self._open(local, judgement), judgement
-                )
-            if episode and judgement.state.state in ("pending", "firing"):
-                episode.seen_at = now
+            if judgement.state.state == "firing":
+                episode = self._episode_of(local, judgement)
+                if family(trigger) not in holds:
+                    holds[family(trigger)] = self._act(local, episode, judgement)
+            if judgement.state.state in ("pending", "firing") and family(trigger) in local.episodes:
+                local.episodes[family(trigger)].seen_at = now
         for name, episode in list(local.episodes.items()):
             if now - episode.seen_at > episode.calm_s and not local.capturing:
-                log.info("Job %s is well again (%s)", local.job.id, episode.trigger)
+                log.info("Job %s is well again (%s)", local.job.id, name)
                 del local.episodes[name]
                 local.cause = None
         local.triggers = tuple(
@@ -103,23 +97,24 @@ class Episodes:
     async def close(self) -> None:
         await asyncio.gather(*self._saving)
 
-    def _open(self, local: LocalJob, judgement: Judgement) -> Episode:
-        state = judgement.state
+    def _episode_of(self, local: LocalJob, judgement: Judgement) -> Episode:
+        state, now, name = judgement.state, self._now(), family(judgement.state.trigger)
+        earlier = local.episodes.get(name)
+        if earlier and earlier.takes_in(state.trigger, now, judgement.window_s or 0.0):
+            return earlier
         self.firings[state.trigger] += 1
         held = self.holds_back(local, state.trigger)
         outcome = f" It is not captured now: {held}." if held else ""
         log.info("Job %s fires %s: %s.%s", local.job.id, state.trigger, state.reason, outcome)
         rules = self._settings().triggers
         calm_s = 0.0 if state.trigger == "hang" else getattr(rules, state.trigger).for_s
-        episode = local.episodes[family(state.trigger)] = Episode(
-            state.trigger, self._now(), calm_s
-        )
-        return episode
+        fired = earlier.triggers if earlier else {state.trigger}
+        local.episodes[name] = Episode(fired, began_at=now, seen_at=now, calm_s=calm_s)
+        return local.episodes[name]
 
     def _act(self, local: LocalJob, episode: Episode, judgement: Judgement) -> str:
         """Captures the episode if it may, and says what became of it."""
         state = judgement.state
-        episode.seen_at = self._now()
         if held := episode.holds_back(self._now()) or self.holds_back(local, state.trigger):
             return held
         capture_id = self.capture(local, state.trigger, state.reason, CaptureOptions(), judgement)
@@ -152,8 +147,14 @@ class Episodes:
         return self._epoch + time.monotonic()
 
 
-def _stalled_s(process: Process) -> float:
-    return process.current_progress().stalled_s or 0.0
+def _stalled_s(processes: list[Process]) -> dict[Process, float]:
+    """Ranks wait for each other, so none of them hangs while one validates or saves."""
+    groups = {p: p.rendezvous if (p.report.world_size or 1) > 1 else p.pid for p in processes}
+    least: dict[object, float] = {}
+    for process, group in groups.items():
+        if (stalled_s := process.current_progress().stalled_s) is not None:
+            least[group] = min(stalled_s, least.get(group, stalled_s))
+    return {process: least.get(group, 0.0) for process, group in groups.items()}
 
 
 def _urgency(judgement: Judgement) -> int:

@@ -114,6 +114,7 @@ class Peers:
                 rate = CAPTURES_PER_MINUTE / 60, CAPTURES_PER_MINUTE
                 if not (peer.administrator or self._rates.allows(peer.owner, *rate)):
                     raise ProtocolError(f"over {CAPTURES_PER_MINUTE} captures a minute")
+                await control.wait_until_free(target)
                 started = control.start_captures(target, options)
                 answer = await asyncio.gather(*map(self._state.captures.wait, started))
             case messages.GetFile(capture_id, name):

@@ -44,13 +44,15 @@ class Process:
         self.job = job
         self.torch = torch
         self.send = send
+        self.rendezvous: tuple[str | None, ...] = ()
+        """Tells apart the process groups of one job."""
         self.report = Report(Progress())
         self.reported_at = 0.0
         self.silent_s = 0.0
         """Counted by the daemon's cycles, so that a daemon that was stopped blames nobody."""
         self.gpus: tuple[str, ...] = ()
         self.watch = Watch()
-        self.sampler = ProcessSampler(peer.pid)
+        self.sampler = ProcessSampler(peer.pid, start_ticks=peer.start_ticks)
         self.usage: ProcessUsage | None = None
         self.moments: deque[ProcessMoment] = deque(maxlen=MOMENTS)
         self.sampled_at = float("-inf")

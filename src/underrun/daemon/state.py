@@ -120,7 +120,7 @@ class State:
             process.silent_s += elapsed_s
             if now - process.sampled_at > usage_period_s * 0.9:
                 self.node.sample_process(process, now, rules)
-                if process.usage is None and process.silent:  # A child keeps its socket open.
+                if process.usage is None:  # A child may keep its socket open.
                     self.registry.remove(process, f"process {process.pid} exited")
         self.tenants.update(elapsed_s)
         for local in list(self.registry.jobs.values()):

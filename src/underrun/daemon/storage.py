@@ -1,6 +1,7 @@
 """The store, on a thread of its own, so that a slow disk never holds up a scrape."""
 
 import asyncio
+import contextlib
 import logging
 import shutil
 import time
@@ -47,10 +48,11 @@ class Storage:
             try:
                 limits = retention.max_size_bytes, retention.max_age_s, retention.owner_share
                 store.prune(*limits, time.time())
-                self.free_bytes = shutil.disk_usage(self._data_dir).free
-            except (UnderrunError, OSError) as error:
+            except Exception as error:  # Whatever it is, it must not hold up a capture's end.
                 log.error("Retention failed: %s", error)
-            self.size_bytes = store.size_bytes()
+            with contextlib.suppress(Exception):
+                self.size_bytes = store.size_bytes()
+                self.free_bytes = shutil.disk_usage(self._data_dir).free
 
         await self.do(prune)
 

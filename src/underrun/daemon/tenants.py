@@ -7,9 +7,9 @@ from underrun.daemon.node import Node
 from underrun.daemon.registry import Registry
 from underrun.errors import UnderrunError
 from underrun.jobs import JobResolver, owner_of
-from underrun.records.captures import Cause
 from underrun.records.jobs import Job
-from underrun.records.snapshot import JobAccount
+from underrun.records.samples import GpuSample
+from underrun.records.snapshot import IdleCause, JobAccount
 from underrun.settings.schema import LowUtilization
 from underrun.text import duration
 
@@ -58,7 +58,7 @@ class Tenants:
         for gpu in self._node.nvml.gpus:
             jobs = self.holders.get(gpu.uuid, {})
             for job_id in jobs:
-                self._charge(job_id, elapsed_s / len(jobs), gpu.utilization_ratio)
+                self._charge(job_id, elapsed_s / len(jobs), gpu)
 
     def unregistered_and_low(self, rule: LowUtilization) -> list[tuple[int, str]]:
         """A pid on each GPU that stays low with no agent on it, and what to say of it."""
@@ -97,18 +97,22 @@ class Tenants:
                     holders[gpu.uuid].setdefault(stranger.id, stranger)
         return dict(holders)
 
-    def _charge(self, job_id: str, held_s: float, utilization: float | None) -> None:
+    def _charge(self, job_id: str, held_s: float, gpu: GpuSample) -> None:
         account = self.accounts[job_id]
         idle_s, by_cause = account.idle_gpu_seconds, account.idle_by_cause_gpu_seconds
-        if utilization is not None:
-            wasted_s = held_s * (1 - utilization)
+        if gpu.utilization_ratio is not None:
+            wasted_s = held_s * (1 - gpu.utilization_ratio)
             idle_s = (idle_s or 0.0) + wasted_s
-            if cause := self._cause(job_id):
+            if cause := self._cause(job_id, gpu):
                 by_cause = {**by_cause, cause: by_cause.get(cause, 0.0) + wasted_s}
         self.accounts[job_id] = JobAccount(
             job_id, account.allocated_gpu_seconds + held_s, idle_s, by_cause
         )
 
-    def _cause(self, job_id: str) -> Cause | None:
+    def _cause(self, job_id: str, gpu: GpuSample) -> IdleCause | None:
         local = self._registry.jobs.get(job_id)
+        # In a container, NVML may list none of the processes that are there.
+        uses_it = local and any(gpu.uuid in process.gpus for process in local.processes)
+        if gpu.processes == () and not gpu.utilization_ratio and not uses_it:
+            return "unused"
         return local.cause if local else None

@@ -4,9 +4,11 @@ from typing import Literal
 
 from underrun.records import Record
 
+State = Literal["ok", "warning", "failed"]
+
 
 class Check(Record, frozen=True):
     name: str
-    state: Literal["ok", "warning", "failed"]
+    state: State
     finding: str
     remedy: str | None = None

@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 from underrun import bootstrap
-from underrun.doctor import Check
+from underrun.doctor import Check, State
 from underrun.records.samples import GpuSample
 from underrun.records.status import Status
 from underrun.sampling.supervisor import GpuSampler
@@ -20,6 +20,7 @@ from underrun.text import counted, size
 
 OLDEST_TORCH = (2, 4)
 LOW_DISK_BYTES = 2**30
+FULL_DISK_BYTES = 2**20
 DRIVER_TIMEOUT_S = 15.0
 
 
@@ -81,7 +82,8 @@ def _disk(directory: str, free_bytes: int | None, error: str | None) -> Check:
         return Check("disk", "warning", f"The space left in {directory} is not known.")
     finding = f"{size(free_bytes)} free in {directory}."
     if free_bytes < LOW_DISK_BYTES:
-        return Check("disk", "warning", finding, remedy)
+        state: State = "failed" if free_bytes < FULL_DISK_BYTES else "warning"
+        return Check("disk", state, finding, remedy)
     return Check("disk", "ok", finding)
 
 

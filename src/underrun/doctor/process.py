@@ -85,7 +85,7 @@ def _bootstrap_problem(
             remedy = "Add to it instead: PYTHONPATH=$PYTHONPATH:DIR."
             return "its PYTHONPATH was overwritten after underrun set it", remedy
         return (
-            "its PYTHONPATH lacks the agent",
+            "its PYTHONPATH lacks the agent, and it has not stepped since any `register()`",
             f"Start it with `underrun run --`, {_CALL_REGISTER}.",
         )
     for entry in entries[: entries.index(ours)]:

@@ -21,9 +21,10 @@ _LOOPBACK = re.compile(r"localhost|127\.[0-9.]+|\[?::1\]?")
 
 def launched_job(proc: Path, peer: Peer, process: Process, claims: Mapping[str, str]) -> Job:
     if _spans_nodes(claims):
-        # Nodes have only the rendezvous in common. One on loopback cannot reach past this host.
-        host = socket.gethostname() if _LOOPBACK.fullmatch(claims["MASTER_ADDR"]) else ""
-        return _job(peer, "launcher", host, *(claims.get(name) for name in _RENDEZVOUS))
+        # Nodes have only the rendezvous in common. On loopback it is this host's or container's.
+        loopback = _LOOPBACK.fullmatch(claims["MASTER_ADDR"])
+        where = (socket.gethostname(), peer.owner) if loopback else ""
+        return _job(peer, "launcher", where, *(claims.get(name) for name in _RENDEZVOUS))
     if run_id := claims.get("UNDERRUN_RUN_ID"):
         return _job(peer, "launcher", peer.owner, run_id)
     first = _first_process(proc, process, elastic="TORCHELASTIC_RUN_ID" in claims)

@@ -45,7 +45,8 @@ JOB: Group[JobAccount] = Group(
                "The part of the allocated time in which no kernel ran."),
         Metric("underrun_job_gpu_explained_idle_seconds_total",
                lambda a: a.idle_by_cause_gpu_seconds,
-               "The part of the idle time that a verdict explains.", by="cause"),
+               "The part of the idle time whose cause is known: a verdict's, or `unused` for "
+               "a GPU that is allocated and has no process.", by="cause"),
     ),
 )
 

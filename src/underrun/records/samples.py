@@ -106,10 +106,14 @@ class ProcessUsage(Record, frozen=True):
     """Of the process and its workers."""
     resident_bytes: int | None = None
     """Of the process and its workers."""
+    private_bytes: int | None = None
+    """The part of that which is not mapped from a file or shared memory, and so can leak."""
     read_bytes: int | None = None
     written_bytes: int | None = None
     stopped: bool | None = None
     """Held by a signal, a debugger or a frozen cgroup."""
+    runqueue_seconds: float | None = None
+    """Time that its main thread was ready to run and had no CPU."""
     workers: int | None = None
     worker_cpu_seconds: float | None = None
     worker_runqueue_seconds: float | None = None

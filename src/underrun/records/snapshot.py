@@ -1,9 +1,14 @@
 """All that a scrape shows, at one instant."""
 
+from typing import Literal
+
 from underrun.records import Record
 from underrun.records.captures import Cause, Trigger
 from underrun.records.jobs import Job
 from underrun.records.samples import GpuSample, HostSample, ProcessUsage, SourceState
+
+IdleCause = Literal["unused", Cause]
+"""A GPU is `unused` while it is allocated and no process is on it."""
 
 
 class Progress(Record, frozen=True):
@@ -47,8 +52,8 @@ class JobAccount(Record, frozen=True):
     allocated_gpu_seconds: float = 0.0
     idle_gpu_seconds: float | None = None
     """Absent until utilization has been read."""
-    idle_by_cause_gpu_seconds: dict[Cause, float] = {}
-    """The part of the idle time that a verdict explains."""
+    idle_by_cause_gpu_seconds: dict[IdleCause, float] = {}
+    """The part of the idle time whose cause is known."""
 
 
 class Snapshot(Record, frozen=True):

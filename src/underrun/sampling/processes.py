@@ -41,9 +41,14 @@ class _Task(NamedTuple):
 
 class ProcessSampler:
     def __init__(
-        self, pid: int, proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")
+        self,
+        pid: int,
+        proc: Path = Path("/proc"),
+        cgroups: Path = Path("/sys/fs/cgroup"),
+        start_ticks: int | None = None,
     ) -> None:
-        self._pid, self._proc = pid, str(proc)
+        """`start_ticks` tells the process from a later one with its pid."""
+        self._pid, self._proc, self._start_ticks = pid, str(proc), start_ticks
         self._tasks: dict[int, _Task] = {}
         self._cgroups = Cgroups(read(f"{proc}/{pid}/cgroup"), cgroups)
         self._counts_io_wait = read_number(f"{proc}/sys/kernel/task_delayacct") != 0
@@ -61,7 +66,7 @@ class ProcessSampler:
         self._samples += 1
         tasks = self._read_family(self._find_family(survey, registered))
         main = tasks.get(self._pid)
-        if main is None or main.state == "Z":
+        if main is None or main.state == "Z" or self._start_ticks not in (None, main.start_ticks):
             return None
         if survey:
             self._read_limits()
@@ -72,14 +77,16 @@ class ProcessSampler:
         worker_ticks = self._rising(
             "cpu", sum(task.own_ticks + task.reaped_ticks for task in everyone) - main.own_ticks
         )
-        pages = sum(t.private_pages for t in everyone) + max(t.shared_pages for t in everyone)
+        private_pages = sum(task.private_pages for task in everyone)
         usage = ProcessUsage(
             cpu_seconds=(main.own_ticks + worker_ticks) / _TICKS_PER_S,
-            resident_bytes=pages * _PAGE_BYTES,
+            resident_bytes=(private_pages + max(t.shared_pages for t in everyone)) * _PAGE_BYTES,
+            private_bytes=private_pages * _PAGE_BYTES,
             read_bytes=self._io("read_bytes"),
             written_bytes=self._io("write_bytes"),
             stopped=main.state in "Tt" or self._cgroups.frozen(),
             workers=sum(task.state != "Z" for task in workers.values()),
+            runqueue_seconds=None if main.runqueue_ns is None else main.runqueue_ns / 1e9,
             worker_cpu_seconds=worker_ticks / _TICKS_PER_S,
             worker_runqueue_seconds=None if main.runqueue_ns is None else self._runqueue_ns / 1e9,
             worker_io_wait_seconds=(

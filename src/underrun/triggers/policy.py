@@ -16,7 +16,6 @@ Family = Literal["speed", "hang", "memory_growth"]
 
 BUDGET_PERIOD_S = 3600.0
 MAX_DOUBLINGS = 5
-ATTEMPTS = 3
 RETRY_AFTER_S = 5.0
 
 
@@ -41,23 +40,28 @@ class Entry(Record, frozen=True):
 class Episode:
     """From a trigger's firing until the job has been well for as long as it took to fire."""
 
-    trigger: Trigger
+    triggers: set[Trigger]
+    began_at: float
     seen_at: float
     calm_s: float
     capture_id: str | None = None
     failures: int = 0
     retry_at: float = 0.0
 
+    def takes_in(self, trigger: Trigger, now: float, window_s: float) -> bool:
+        """A trigger that first fires long after the others tells of new trouble."""
+        known = trigger in self.triggers
+        self.triggers.add(trigger)
+        return known or now - self.began_at < 2 * window_s
+
     def failed(self, now: float) -> None:
         self.capture_id = None
-        self.retry_at = now + RETRY_AFTER_S * 4**self.failures
+        self.retry_at = now + RETRY_AFTER_S * 4 ** min(self.failures, MAX_DOUBLINGS)
         self.failures += 1
 
     def holds_back(self, now: float) -> str | None:
         if self.capture_id:
             return f"this episode has its capture, {self.capture_id}"
-        if self.failures >= ATTEMPTS:
-            return f"its capture failed {self.failures} times: see `underrun list`"
         if now < self.retry_at:
             return f"its capture failed, and is tried again in {duration(self.retry_at - now)}"
         return None

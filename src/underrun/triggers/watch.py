@@ -16,6 +16,8 @@ from underrun.triggers.window import SCALES, Slice, mean, span_s, stayed_below, 
 
 BASELINE_WINDOWS = 20
 MAX_SLICES = 7200
+EVALUATION_SHARE = 0.1
+"""With more evaluation than this in it, a second's utilization is left out."""
 USUAL_STEPS_IN_A_HANG = 5
 FAR_OFF_S = 24 * 3600
 """Memory that lasts longer than this is not climbing toward a crash."""
@@ -84,7 +86,8 @@ class Watch:
             self.pace.add(
                 Slice(seconds, steps, steps / seconds), slow.for_s, 1 / slow.factor, slow.for_s
             )
-        evaluated = _evaluation_s(progress) > _evaluation_s(before)
+        evaluated_s = _evaluation_s(progress) - _evaluation_s(before)
+        evaluated = evaluated_s > EVALUATION_SHARE * (now - since)
         if isinstance(busy, str):
             self.busy.break_off()
         elif not (evaluated or progress.evaluating or before.evaluating):
@@ -100,7 +103,7 @@ class Watch:
         usage, for_s = moment.usage, rules.memory_growth.for_s
         readings = {
             "gpu": (moment.gpu_allocated_bytes, moment.gpu_headroom_bytes),
-            "host": (usage.resident_bytes, usage.memory_headroom_bytes) if usage else (None, None),
+            "host": (usage.private_bytes, usage.memory_headroom_bytes) if usage else (None, None),
         }
         self._growth = None
         for kind, (used, headroom) in readings.items():

@@ -1,0 +1,34 @@
+"""Callbacks for garbage collection that run no Python code.
+
+A signal that arrives during a collection is handled in the next Python code to run. Were that a
+callback, Python would discard what the handler raises, and the job would lose its Ctrl-C.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+Callback = Callable[[str, object], object]
+
+
+def timer(pauses_s: deque[float]) -> Callback:
+    """Appends the length of each collection."""
+    clock, began = calls(perf_counter), deque([perf_counter()], maxlen=1)
+    lengths = map(operator.sub, clock, calls(partial(began.__getitem__, 0)))
+    return callback(map(began.append, clock), map(pauses_s.append, lengths))
+
+
+def callback(at_start: Iterator[object], at_stop: Iterator[object]) -> Callback:
+    """For `gc.callbacks`, which calls it with "start" or "stop". Advances that iterator."""
+    moments = {"start": property(partial(next, at_start)), "stop": property(partial(next, at_stop))}
+    return partial(getattr, type("Moments", (), moments)())
+
+
+def calls(function: Callable[[], Any]) -> Iterator[Any]:
+    """Calls a function for each item, without end."""
+    return iter(function, object())
