@@ -159,10 +159,10 @@ def reach(directory, daemon, fleet, job_id):
     assert notes.total() == silent, notes
     times, steps = zip(*fleet.ordered_at.values(), strict=True)
     assert len(times) == count - silent and len(set(steps)) == 1 and None not in steps
-    reach_s = max(times) - began
+    reach_s, ranks = max(times) - began, sum(len(node["ranks"]) for node in capture["nodes"])
     print(f"{count:,} simulated daemons, {silent} of them dead or hung:")
     print(f"  alert to the last live daemon's order  {reach_s:.1f} s (target {REACH_TARGET_S:.0f})")
-    print(f"  alert to the verdict of {len(capture['processes']):,} ranks    {verdict_s:.1f} s")
+    print(f"  alert to the verdict of {ranks:,} ranks    {verdict_s:.1f} s")
     print(f"  gateway                                {int(peak) >> 10} MiB, {cpu_s:.1f} CPU s")
     print(f"  storing daemon                         {memory_mib:.0f} MiB PSS, ", end="")
     print(f"slowest scrape {scrape_s * 1000:.0f} ms")

@@ -21,6 +21,9 @@ from underrun.records.cluster import JOINING_FILE, Joining, Summary, describe, r
 from underrun.store import disk
 from underrun.text import counted
 
+MAX_PROCESSES = 256
+"""In the job's record, which the daemon decodes for each listing. The analysis has every rank."""
+
 
 def join(capture: Capture, joining: Joining) -> tuple[Capture, JobAnalysis]:
     from underrun.analysis import combine  # After the limits are set.
@@ -31,6 +34,9 @@ def join(capture: Capture, joining: Joining) -> tuple[Capture, JobAnalysis]:
     analysis = combine([rank for summary in summaries for rank in _ranks(summary)])
     verdict = _place(analysis.verdict, nodes)
     parts = [summary.capture for summary in summaries]
+    processes = [replace(process, files={}) for part in parts for process in part.processes]
+    if len(processes) > MAX_PROCESSES:
+        processes = sorted(processes, key=lambda process: not process.note)[:MAX_PROCESSES]
     job = capture.job
     if any(part.job.owner != job.owner for part in parts):  # As in `registry.job_of`.
         job = replace(job, owner=f"job:{job.id}", pod=None)
@@ -41,7 +47,7 @@ def join(capture: Capture, joining: Joining) -> tuple[Capture, JobAnalysis]:
         job=job,
         pids=tuple(pid for part in parts for pid in part.pids),
         verdict=verdict,
-        processes=tuple(replace(p, files={}) for part in parts for p in part.processes),
+        processes=tuple(processes),
         nodes=tuple(nodes),
     )
     return capture, replace(analysis, verdict=verdict)
