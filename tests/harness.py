@@ -12,6 +12,7 @@ import urllib.request
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from support import wait_until
@@ -55,7 +56,8 @@ class Program:
         return self._log.read_text(errors="replace")
 
     def wait_for(self, text):
-        wait_until(lambda: self.process.poll() is not None or text in self.output, repr(text))
+        with contextlib.suppress(pytest.fail.Exception):  # The output says more.
+            wait_until(lambda: self.process.poll() is not None or text in self.output)
         assert text in self.output, self.output
 
     def wait(self):

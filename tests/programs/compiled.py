@@ -32,7 +32,7 @@ def stall_once(_):
 
 
 profiled = []
-late_comer = torch.compile(lambda batch: loop.model(batch), backend=backend)
+late_comer = torch.compile(lambda batch: loop.model[0](batch), backend=backend)
 limit = int(sys.argv[2]) if len(sys.argv) > 2 else None
 if sys.argv[1] == "model":
     network = torch.compile(Frozen(), backend=backend, fullgraph=True)

@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -174,21 +175,25 @@ def forks():
     def check_worker(_):
         assert not loop.is_profiled()
         assert "underrun" not in [thread.name for thread in threading.enumerate()]
-        assert not sockets & open_sockets()
+        assert not is_connected_to_the_daemon()
 
     def start_workers():
-        sockets.update(open_sockets() - inherited)
-        assert sockets
+        assert is_connected_to_the_daemon()
         next(iter(DataLoader(loop.rows, num_workers=1, worker_init_fn=check_worker)))
         print("forked")
 
-    inherited, sockets = open_sockets(), set()
     when_profiled(start_workers, skip=3)
 
 
-def open_sockets():
-    links = {os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}
-    return {link.partition("socket:")[2] for link in links if "socket:" in link}
+def is_connected_to_the_daemon():
+    for descriptor in os.listdir("/proc/self/fd"):
+        with (
+            contextlib.suppress(OSError),
+            socket.fromfd(int(descriptor), socket.AF_UNIX, socket.SOCK_STREAM) as copy,
+        ):
+            if str(copy.getpeername()).endswith("underrun.sock"):
+                return True
+    return False
 
 
 def optimizers_on_threads():

@@ -15,6 +15,7 @@ import gc
 import json
 import os
 import re
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -28,6 +29,7 @@ from .patching import Function, wrap
 _C = torch._C._autograd
 _STAND_IN = re.compile(rb'"cat": "cpu_op",(\s*)"name": "underrun#(\d+)"')
 _MAX_NAME_LENGTH = 500
+_CLOCK_JUMP_S = 0.05
 
 
 def missing_feature() -> str | None:
@@ -69,19 +71,18 @@ class Session:
             use_kineto=True, use_device="cuda" if on_gpu else None, **options
         )
         self.on_gpu = on_gpu
-        self.recording = self.spoiled = False
+        self.recording = self.displaced = False
         self.names: list[str] = []
         self._options = options
         self._arguments = (profile.config(), profile.kineto_activities)
         self._open: dict[object, Any] = {}
         self._result: Any = None
+        self._clock_offset_s = time.time() - time.perf_counter()
         self._patches = contextlib.ExitStack()
         _C._prepare_profiler(*self._arguments)
 
     def start(self, metadata: dict[str, object]) -> None:
-        scopes = dict(torch._C._profiler.RecordScope.__members__)
-        del scopes["USER_SCOPE"]
-        _C._enable_profiler(*self._arguments, set(scopes.values()))
+        self._enable()
         self.recording = True
         for name, around in (("__enter__", self._entering), ("__exit__", self._leaving)):
             self._patches.callback(wrap(autograd_profiler.record_function, name, around))
@@ -109,10 +110,16 @@ class Session:
         for key in reversed(list(self._open)):
             self.close_range(key)
 
-    def stop(self, teardown: bool, displaced: bool = False) -> None:
-        """`displaced` says that another profiler has run meanwhile, and ended Kineto's trace."""
-        self.spoiled = displaced
-        if displaced:
+    def displace(self) -> None:
+        """Ends Kineto's trace from another thread, so that the job's can begin."""
+        self.displaced = True
+        if not enabled_here():
+            self._enable()
+            with _cupti_teardown(False):
+                _C._disable_profiler()
+
+    def stop(self, teardown: bool) -> None:
+        if self.displaced:
             _C._prepare_profiler(*self._arguments)  # Stopping with no trace would crash.
         if not self.recording:
             self.start({})
@@ -126,6 +133,10 @@ class Session:
             with _cupti_teardown(teardown) if self.on_gpu else contextlib.nullcontext():
                 self._result = _C._disable_profiler()
 
+    def clock_has_jumped(self) -> bool:
+        """Kineto maps its ticks to the wall clock by a line through the start and the stop."""
+        return abs(time.time() - time.perf_counter() - self._clock_offset_s) > _CLOCK_JUMP_S
+
     def count_events(self) -> int:
         return len(self._result.events())
 
@@ -134,6 +145,11 @@ class Session:
 
     def release(self) -> None:
         self._result = None
+
+    def _enable(self) -> None:
+        scopes = dict(torch._C._profiler.RecordScope.__members__)
+        del scopes["USER_SCOPE"]
+        _C._enable_profiler(*self._arguments, set(scopes.values()))
 
     def _stand_in(self, name: str) -> Any:
         """It does nothing on a thread that is not profiled."""

@@ -30,6 +30,7 @@ YIELD_TIMEOUT_S = 2.0
 MIN_OVERDUE_S = 0.5
 MAX_TRACE_BYTES = 256 * 1024 * 1024
 _STEP = object()
+_JOB_PROFILES = "the job started a profiler of its own"
 _WHAT_WE_CALL = (
     f"{__package__}.", "torch.autograd.", "torch.cuda.", "torch._utils.", "contextlib.",
     "genericpath.", "json.", "os.", "pickle.", "statistics.", "tempfile.",
@@ -57,7 +58,6 @@ class Tracer:
         self.script: Script | None = None
         self._thread: int | None = None
         self._local = threading.local()
-        self._displaced = False
         self._advancing = self._tearing_down = False
         self._gpu_stopped_at = float("-inf")
         self._cpu_allowed_s = self.overdue_at = float("inf")
@@ -100,22 +100,24 @@ class Tracer:
         """A thread that only waits records nothing, so its long step may as well be kept."""
         if self.session is None:
             return
-        working = time.thread_time() > self._cpu_allowed_s or self.guards.job_profiles
-        if working and perf_counter() > self.overdue_at:
-            self.interrupt("a step ran far longer than usual", final=self.guards.job_profiles)
+        if self.guards.job_profiles:
+            self.interrupt(_JOB_PROFILES, final=True)
+        elif perf_counter() > self.overdue_at and time.thread_time() > self._cpu_allowed_s:
+            self.interrupt("a step ran far longer than usual")
 
     def yield_to_job(self) -> None:
         """Called on any thread, just before the job's own profiler is prepared."""
         with self._lock:
             self.guards.job_profiles = True
-        self.stand_down("the job started a profiler of its own")
+        self.stand_down(_JOB_PROFILES)
         deadline = perf_counter() + YIELD_TIMEOUT_S
-        while self.session is not None and not self._displaced and perf_counter() < deadline:
+        while (session := self.session) and not session.displaced and perf_counter() < deadline:
             self.overdue_at = 0.0
             time.sleep(0.005)
         with self._lock:
             # The training thread may be waiting for this one, so the job's profiler goes ahead.
-            self._displaced = self.session is not None
+            if self.session and not self.session.displaced:
+                self.session.displace()
             self.job_is_profiling = True
 
     def open_range(self, key: object, name: str) -> None:
@@ -130,7 +132,7 @@ class Tracer:
         with self._lock:
             script, capture, recorder = self.script, self._capture, self._recorder
             elsewhere = self.session is not None and self._thread != threading.get_ident()
-            held_up = self._displaced and self.job_is_profiling
+            held_up = self.session and self.session.displaced and self.job_is_profiling
             if script is None or capture is None or elsewhere or held_up or self._advancing:
                 return
             if capture.finished and interruption is None:
@@ -225,7 +227,7 @@ class Tracer:
         finally:
             if memory:
                 capture.memory_snapshot = memory.finish()
-            if session and capture.steps and not capture.finished and not session.spoiled:
+            if session and capture.steps and not capture.finished and not session.displaced:
                 self._save(capture, session)
             else:
                 capture.discard_trace()
@@ -238,7 +240,7 @@ class Tracer:
         self._cpu_allowed_s = time.thread_time() + MIN_OVERDUE_S
         yield
         if self.guards.job_profiles:
-            raise Interrupted("the job started a profiler of its own", final=True)
+            raise Interrupted(_JOB_PROFILES, final=True)
 
     @contextlib.contextmanager
     def _profiling(self, on_gpu: bool, options: dict[str, bool]) -> Iterator[kineto.Session]:
@@ -254,9 +256,9 @@ class Tracer:
         finally:
             teardown = teardown and not self.guards.job_profiles
             try:
-                session.stop(teardown, self._displaced)
+                session.stop(teardown)
             finally:
-                self.session, self._displaced, self.overdue_at = None, False, float("inf")
+                self.session, self.overdue_at = None, float("inf")
                 if on_gpu:
                     self._gpu_stopped_at, self._tearing_down = perf_counter(), teardown
 
@@ -271,6 +273,10 @@ class Tracer:
     def _save(self, capture: Capture, session: kineto.Session) -> None:
         if session.on_gpu:
             self.guards.note_gpu_trace(capture.first_step or 0)
+        if session.clock_has_jumped():
+            capture.discard_trace()
+            capture.notes.append("no trace, as the clock was set while it was recorded")
+            return
         if self.guards.events_per_step() is None:
             self.guards.note_size(session.count_events() / capture.steps)
             if (refusal := self.guards.refusal()) and not self.guards.job_profiles:

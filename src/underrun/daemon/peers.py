@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -27,6 +28,8 @@ from underrun.text import printable
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS_PER_OWNER = 1024
+MAX_COMMANDS_PER_OWNER = 64
+"""One whose answer is never read holds over half a MiB."""
 CONNECTIONS_PER_S = 50
 """For each uid, beyond a burst as large as the limit on connections."""
 CAPTURES_PER_MINUTE = 30
@@ -38,7 +41,7 @@ _OPENING = msgspec.json.Decoder(messages.Hello | messages.Command)
 class Peers:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._connections: Counter[str] = Counter()
+        self._held: Counter[tuple[str, str]] = Counter()
         self._rates = Rates()
         self._tasks: set[asyncio.Task[object]] = set()
 
@@ -82,21 +85,28 @@ class Peers:
             wire.close()
 
     async def _admit(self, peer: Peer, wire: Wire) -> None:
-        if self._connections[peer.owner] >= MAX_CONNECTIONS_PER_OWNER:
-            raise ProtocolError(f"over {MAX_CONNECTIONS_PER_OWNER} connections of one owner")
-        self._connections[peer.owner] += 1
-        try:
+        with self._holding(peer, "connections", MAX_CONNECTIONS_PER_OWNER):
             body = await wire.message()
             if (version := decode(body, _ENVELOPE).protocol) > protocol.VERSION:
                 raise ProtocolError(f"protocol {version} is newer than its own. Upgrade the daemon")
             opening = decode(body, _OPENING)
             if isinstance(opening, messages.Hello):
                 await agents.converse(self._state, peer, opening, wire)
-            else:
+                return
+            with self._holding(peer, "commands", MAX_COMMANDS_PER_OWNER):
                 await self._obey(peer, opening, wire)
-                wire.send({"type": "done"})
+            wire.send({"type": "done"})
+
+    @contextlib.contextmanager
+    def _holding(self, peer: Peer, what: str, most: int) -> Iterator[None]:
+        one = Counter([(peer.owner, what)])
+        if self._held[peer.owner, what] >= most:
+            raise ProtocolError(f"over {most} {what} of one owner at once")
+        self._held += one
+        try:
+            yield
         finally:
-            self._connections -= Counter([peer.owner])
+            self._held -= one
 
     async def _obey(self, peer: Peer, command: messages.Command, wire: Wire) -> None:
         control = Control(self._state, peer)
