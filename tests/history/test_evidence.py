@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from rich.console import Console
 
+from underrun.analysis import compare
 from underrun.analysis.capture import analyze_capture
 from underrun.analysis.history.evidence import MAX_BYTES
 from underrun.errors import UnderrunError
@@ -68,6 +69,11 @@ def test_a_silent_process_alone_is_no_evidence(capture, process):
     job.silent = "it is stopped"
     with pytest.raises(UnderrunError, match="no whole step and no stacks"):
         capture(job, trigger="hang")
+
+
+def test_a_capture_with_no_trace_is_not_compared_as_if_it_took_no_time(capture, process):
+    with pytest.raises(UnderrunError, match="no trace"):
+        compare(capture(process().train(10)), capture(process(trace="sync").train(10)))
 
 
 NUMBERS = st.sampled_from([0.0, -1.0, 5e-324, 1e-9, 0.01, 1.0, 10.0, 12.0, 1e11, -1e11])

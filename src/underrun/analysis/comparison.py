@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from underrun.analysis.figures import TOP
 from underrun.analysis.ranks import mean
 from underrun.analysis.wording import percent, sentences, took
+from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis, Change, Comparison, JobAnalysis, TraceAnalysis
 
 _MAX_CHANGES = 15
@@ -15,7 +16,7 @@ _Table = Callable[[TraceAnalysis, bool], Mapping[str, float]]
 
 
 def compare(before: Analysis, after: Analysis) -> Comparison:
-    sides = [side.ranks if isinstance(side, JobAnalysis) else (side,) for side in (before, after)]
+    sides = [_traced(side) for side in (before, after)]
     per_step = all(rank.step_us for side in sides for rank in side)
 
     def tables(table: _Table) -> list[dict[str, float]]:
@@ -44,6 +45,13 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
         kernels=_changes(*tables(_kernels)),
         warnings=tuple(_warnings(sides, per_step)),
     )
+
+
+def _traced(analysis: Analysis) -> list[TraceAnalysis]:
+    ranks = analysis.ranks if isinstance(analysis, JobAnalysis) else (analysis,)
+    if traced := [rank for rank in ranks if rank.breakdown_us or not rank.history]:
+        return traced
+    raise UnderrunError("A capture with no trace cannot be compared. See it with `underrun show`.")
 
 
 def _parts(rank: TraceAnalysis, per_step: bool) -> dict[str, float]:

@@ -34,8 +34,8 @@ def draw(past: Past, spent: Mapping[Cause, Floats]) -> Chart | None:
 
     steps = in_columns(np.ones(len(past.duration)))
     steps[steps < 1e-9] = np.nan
-    # What samples charged to a line says nothing of the steps before the job slowed down.
-    times = {str(c): np.where(past.before, past.spent.get(c, 0), t) for c, t in spent.items()}
+    # What samples charged to a line holds only for the window that they were taken in.
+    times = {str(c): np.where(past.window, t, past.spent.get(c, 0)) for c, t in spent.items()}
     times = {"other": np.maximum(past.duration - sum(times.values()), 0), **times}
     usages = [(moment.at, moment.usage) for moment in past.moments if moment.usage]
     cpu = [(at, usage.cpu_seconds) for at, usage in usages if usage.cpu_seconds is not None]
