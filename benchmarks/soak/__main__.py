@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -42,6 +43,8 @@ def main():
         parser.error(f"there is no part named {min(unknown)}. The parts are {', '.join(PARTS)}")
     if options.here:
         assert os.getpid() == 1, "--here is for a part that is in its namespaces"
+        for number in (signal.SIGINT, signal.SIGTERM):  # The namespace's processes end with it.
+            signal.signal(number, lambda *_: os._exit(1))
         importlib.import_module(f"parts.{options.parts[0]}").run(options.short, options.seed)
         return
     with ThreadPoolExecutor(len(PARTS)) as pool:

@@ -11,7 +11,7 @@ from support import wait_until
 
 TRAINER = (JOB_PYTHON, PROGRAMS / "trainer.py")
 START_TIMEOUT_S = 600
-"""Inductor compiles C++ before the first step."""
+"""A loaded machine imports torch slowly, and Inductor compiles C++ before the first step."""
 
 
 def wait_for_job(daemon, program, pid):

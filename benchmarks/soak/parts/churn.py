@@ -12,6 +12,7 @@ from common import descriptors, private_mib, show, sound_daemon, start, start_st
 from harness import JOB_PYTHON, PROGRAMS, TRIGGERS
 from nvml_double import NvmlDouble
 from support import wait_until
+from training import START_TIMEOUT_S
 
 from underrun import client
 from underrun.records import messages
@@ -36,6 +37,10 @@ class Rest(NamedTuple):
     descriptors: int
     series: int
 
+    def __str__(self):
+        memory = f"daemon {self.daemon_mib:.1f} MiB, sampler {self.sampler_mib:.1f} MiB"
+        return f"{memory}, {self.descriptors} descriptors, {self.series} series"
+
 
 def run(short, seed):
     rounds, round_s, warm_rounds = (3, 6, 1) if short else (10, 180, 2)
@@ -43,8 +48,9 @@ def run(short, seed):
         nvml = NvmlDouble(directory, GPUS)
         with sound_daemon(nvml.env, **SETTINGS) as daemon:
             jobs, rests, most_series = Counter(), [], 0
+            began = time.monotonic()
             for number in range(rounds):
-                deadline = time.monotonic() + round_s
+                deadline = began + (number + 1) * round_s
                 with ThreadPoolExecutor(GPUS) as pool:
                     slots = [
                         pool.submit(fill, daemon, nvml, gpu, deadline, f"{seed}-{number}", short)
@@ -55,12 +61,11 @@ def run(short, seed):
                         time.sleep(1)
                 jobs += sum((slot.result() for slot in slots), Counter())
                 rests.append(measure_at_rest(daemon))
+                show(f"after round {number + 1}", rests[-1])
             captures = sum(daemon.metric("underrun_captures_total"))
     show("jobs", f"{jobs.total()} in {rounds} rounds of {round_s} s, {dict(jobs)}")
     show("captures", f"{captures:.0f}")
     show("most series under load", most_series)
-    for name, values in zip(Rest._fields, zip(*rests, strict=True), strict=True):
-        show(f"{name} after each round", " ".join(f"{round(value, 1)}" for value in values))
     first, last = rests[warm_rounds - 1], rests[-1]
     assert last.daemon_mib - first.daemon_mib < MAX_GROWTH_MIB, "the daemon's memory grows"
     assert last.sampler_mib - first.sampler_mib < MAX_GROWTH_MIB, "the sampler's memory grows"
@@ -90,7 +95,11 @@ def live(daemon, nvml, gpu, kind, lifetime_s):
     nvml.set(gpu, utilization=10 if starved else 95, processes=[job.pid])
     if starved:
         states = ("recording", "done") if kind == "abandoned" else ("done",)
-        wait_until(lambda: slowly(capture_state, daemon, job) in states, f"a {kind} job's capture")
+        wait_until(
+            lambda: slowly(capture_state, daemon, job) in states,
+            f"a {kind} job's capture",
+            START_TIMEOUT_S,
+        )
     else:
         time.sleep(lifetime_s)
     if kind in ("killed", "abandoned"):

@@ -1,6 +1,7 @@
 """Jumps the wall clock of the daemon and its jobs alone, through libfaketime."""
 
 import random
+import re
 import tempfile
 import time
 import urllib.request
@@ -68,6 +69,7 @@ def run(short, seed):
                 assert abs(after["created_at"] - time.time() - offset_s) < 100, "no jump was seen"
                 for capture in (across.result(), after):
                     assert capture["state"] == "done", capture["reason"]
+                    check_times(daemon, capture)
                     finished.append(capture)
                 check_kept(daemon, finished)
                 check_healthy(daemon)
@@ -80,6 +82,17 @@ def run(short, seed):
     show("clock offsets", f"{', '.join(f'{offset_s:+}' for offset_s in offsets_s)} s")
     show("captures across and after them, all kept", len(finished))
     show("longest step of a job", f"{longest_s} s")
+
+
+def check_times(daemon, capture):
+    """A jump may cost a trace, but must not stretch or reverse its steps."""
+    (process,) = capture["processes"]
+    if "trace" not in process["files"]:
+        assert re.search("clock|does not use torch", process["note"]), process["note"]
+        return
+    events = daemon.evidence(capture, "trace")["traceEvents"]
+    steps_s = [e["dur"] / 1e6 for e in events if e.get("name", "").startswith("ProfilerStep#")]
+    assert min(steps_s) > 0 and sum(steps_s) < 60, f"the trace's steps last {steps_s} s"
 
 
 def check_healthy(daemon):

@@ -24,6 +24,8 @@ from support import wait_until
 from underrun import protocol
 
 MAX_MIB_PER_PEER = 1.0
+EVICTION_S = 400
+"""The HTTP server keeps an idle connection for 330 s."""
 FILE_BYTES = 4 * protocol.MAX_FRAME_BYTES
 
 
@@ -53,7 +55,7 @@ def run(short, seed):
             if not short:
                 began = time.monotonic()
                 wait_until(
-                    lambda: descriptors(daemon.program.pid) <= at_rest, "their eviction", 300
+                    lambda: descriptors(daemon.program.pid) <= at_rest, "their eviction", EVICTION_S
                 )
                 show("all were dropped after another", f"{time.monotonic() - began:.0f} s")
         wait_until(lambda: descriptors(daemon.program.pid) <= at_rest, "descriptors to close")
