@@ -1,6 +1,7 @@
 """Tokens, TLS and limits."""
 
 import base64
+import contextlib
 import signal
 import socket
 import ssl
@@ -11,6 +12,8 @@ import yaml
 from calls import CONTROL, READ, call, certificate, firing
 from harness import Daemon, underrun
 from support import wait_until
+
+from underrun.web.listener import MAX_CONNECTIONS
 
 LOOKS = ("/api/v1/status", "/api/v1/captures", "/captures/")
 ACTS = ("alerts", "captures", "shares/survey", "shares/order", "shares/conclusion", "shares/1/join")
@@ -60,6 +63,21 @@ def test_strangers_are_slowed_and_lock_nobody_out(guarded):
     wait_until(lambda: [call(url, token="wrong").status for _ in range(10)][-1] == 429)
     assert call(url).status == 200
     assert call(f"{guarded.url}/metrics", token=None).status == 200
+
+
+def test_whoever_hoards_connections_loses_the_oldest_and_keeps_nobody_out(guarded):
+    host, _, port = guarded.url.removeprefix("http://").partition(":")
+    with contextlib.ExitStack() as stack:
+
+        def connect(source):
+            return stack.enter_context(socket.create_connection((host, int(port)), 60, (source, 0)))
+
+        modest = connect("127.0.0.2")
+        hoard = [connect("127.0.0.1") for _ in range(MAX_CONNECTIONS + 9)]
+        assert [connection.recv(1) for connection in hoard[:10]] == [b""] * 10
+        assert call(f"{guarded.url}/metrics", token=None).status == 200
+        modest.sendall(b"GET /-/healthy HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert modest.recv(100).startswith(b"HTTP/1.1 ")
 
 
 def test_a_large_body_is_refused_whether_or_not_it_gives_its_length(guarded):

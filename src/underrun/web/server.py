@@ -18,6 +18,7 @@ from underrun.settings.schema import Auth, Tls
 from underrun.text import printable, size
 from underrun.web import tls
 from underrun.web.access import read_tokens, role_of
+from underrun.web.listener import Listener
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -78,8 +79,7 @@ class Server:
         )
         await self._runner.setup()
         try:
-            site = web.TCPSite(self._runner, address.host, address.port, ssl_context=self._context)
-            await site.start()
+            await web.SockSite(self._runner, Listener(address), ssl_context=self._context).start()
         except OSError as error:
             raise UnderrunError(
                 f"Cannot listen on {address}: {error.strerror}. "
