@@ -3,15 +3,19 @@
 import contextlib
 import json
 import signal
+import time
 
+import fake_agent
 import msgspec
 import pytest
 import yaml
 from calls import call, firing
+from harness import Daemon
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import wait_until
 
+from underrun.triggers.policy import Entry
 from underrun.web import alerts
 
 
@@ -97,6 +101,29 @@ def test_a_repeat_captures_nothing_after_a_restart(node):
     daemon.wait_for_steps(node.job, 1)
     wait_until(lambda: daemon.processes()[0]["gpus"], "the job's GPU")
     assert capture_id in post(node, body)["reason"]
+
+
+def test_a_job_that_hangs_is_not_under_the_cooldown_of_slow_ones(auth):
+    with Daemon(auth=auth) as daemon:
+        with contextlib.closing(fake_agent.connect(daemon.socket)) as agent:
+            fake_agent.report(agent)
+            (job,) = wait_until(lambda: daemon.status()["jobs"], "the job")
+        daemon.stop()
+        job = job["job"]
+        slow = Entry(time.time(), job["owner"], job["id"], "speed", "input")
+        (state := daemon.directory / "data" / "state").mkdir(exist_ok=True)
+        (state / "ledger.json").write_bytes(msgspec.json.encode([slow]))
+        daemon.start()
+        with contextlib.closing(fake_agent.connect(daemon.socket)) as agent:
+
+            def outcome(steps, stalled_s):
+                fake_agent.report(agent, progress={"steps": steps, "stalled_s": stalled_s})
+                wait_until(lambda: [p["steps"] for p in daemon.processes()] == [steps], "a report")
+                body = firing({"job_id": job["id"]})
+                return call(f"{daemon.url}/api/v1/alerts", body).json["outcomes"][0]
+
+            assert "cooling down" in outcome(10, stalled_s=1)["reason"]
+            assert outcome(11, stalled_s=900)["capture_id"]
 
 
 KEYS = st.sampled_from(["alerts", "labels", "status", "startsAt", "job_id", "gpu", "alertname"])

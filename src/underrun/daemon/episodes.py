@@ -76,7 +76,8 @@ class Episodes:
         """Why the job may not be captured unasked now."""
         if local.capturing:
             return f"capture {local.capturing} is under way"
-        return self._ledger.holds_back(local.job, trigger, self._now(), self._settings().triggers)
+        charged, rules = self._charged_as(local, trigger), self._settings().triggers
+        return self._ledger.holds_back(local.job, charged, self._now(), rules)
 
     def capture(
         self,
@@ -90,12 +91,20 @@ class Episodes:
         capture_id = self._captures.start(
             local, local.processes, trigger, reason, options, judgement
         )
-        entry = self._ledger.reserve(local.job, trigger, self._now(), self._settings().triggers)
+        charged, rules = self._charged_as(local, trigger), self._settings().triggers
+        entry = self._ledger.reserve(local.job, charged, self._now(), rules)
         self._unsettled[capture_id] = entry, local
         return capture_id
 
     async def close(self) -> None:
         await asyncio.gather(*self._saving)
+
+    def _charged_as(self, local: LocalJob, trigger: Trigger) -> Trigger:
+        """Whose cooldown applies. An alert may have any name, so the job's state decides."""
+        if trigger != "alert":
+            return trigger
+        stalled_s = max(_stalled_s(local.processes).values(), default=0.0)
+        return "hang" if stalled_s >= self._settings().triggers.hang.for_s else trigger
 
     def _episode_of(self, local: LocalJob, judgement: Judgement) -> Episode:
         state, now, name = judgement.state, self._now(), family(judgement.state.trigger)
