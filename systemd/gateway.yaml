@@ -1,7 +1,10 @@
 # The gateway's settings, for /etc/underrun on the machine that runs Prometheus and Alertmanager.
+# For `underrun capture --gateway` from other machines, listen on 0.0.0.0.
 listen: 127.0.0.1:19401
 prometheus:
   url: http://127.0.0.1:9090
+  # Only this scrape job's targets are sent the control token.
+  job: underrun
 daemons:
   token_file: control.token
 auth:

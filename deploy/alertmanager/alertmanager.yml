@@ -7,6 +7,9 @@ route:
       matchers: ['capture="true"']
       group_by: [alertname, job_id]
       group_wait: 10s
+      # An alert that a cooldown holds back is captured at a repeat. Other repeats do nothing.
+      group_interval: 1m
+      repeat_interval: 5m
       continue: true
     - receiver: people
 

@@ -1,4 +1,4 @@
-# To add underrun to a Prometheus that you have, copy its scrape job and its rule file.
+# To add underrun to a Prometheus that you have, copy its scrape job, rules.yml and targets.yml.
 global:
   scrape_interval: 15s
   evaluation_interval: 30s
@@ -6,8 +6,8 @@ global:
 rule_files: [rules.yml]
 
 scrape_configs:
-  # The rules know the job by this name. The gateway reaches a daemon at its `instance` label,
-  # so leave that as host:port.
+  # The rules and the gateway's settings know the job by this name. The dashboards link to a
+  # daemon at its `instance` label, so leave that as host:port.
   - job_name: underrun
     file_sd_configs:
       - files: [targets.yml]

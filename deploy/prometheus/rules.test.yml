@@ -21,7 +21,7 @@ tests:
       - eval_time: 30m
         alertname: UnderrunLowUtilization
         exp_alerts:
-          - exp_labels: {job_id: "1", user: ann, severity: info, capture: "true"}
+          - exp_labels: {job_id: "1", user: ann, severity: warning, capture: "true"}
             exp_annotations: {summary: A GPU of job 1 is busy 25% of the time.}
     promql_expr_test:
       - eval_time: 30m
@@ -66,7 +66,7 @@ tests:
       - eval_time: 20m
         alertname: UnderrunJobHangs
         exp_alerts:
-          - exp_labels: {job_id: hung, severity: warning}
+          - exp_labels: {job_id: hung, severity: warning, capture: "true"}
             exp_annotations: {summary: Job hung has made no progress for 20m 0s.}
 
   - name: faults of GPUs

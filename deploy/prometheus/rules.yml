@@ -34,7 +34,8 @@ groups:
           * on (job_id) group_left (user, account, job_namespace) job_id:underrun_info:group
           < 0.5
         for: 10m
-        labels: {severity: info, capture: "true"}
+        # Not `info`, which kube-prometheus-stack's Alertmanager inhibits for every receiver.
+        labels: {severity: warning, capture: "true"}
         annotations:
           summary: A GPU of job {{ $labels.job_id }} is busy {{ $value | humanizePercentage }} of the time.
       - alert: UnderrunAllocatedButIdle
@@ -55,7 +56,7 @@ groups:
           * on (job_id) group_left (user, account, job_namespace) job_id:underrun_info:group
           > 900
         for: 2m
-        labels: {severity: warning}
+        labels: {severity: warning, capture: "true"}
         annotations:
           summary: Job {{ $labels.job_id }} has made no progress for {{ $value | humanizeDuration }}.
 

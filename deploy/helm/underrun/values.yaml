@@ -39,7 +39,8 @@ gateway:
     requests: {cpu: 10m, memory: 128Mi}
     limits: {memory: 2Gi}
 
-# A PodMonitor and a PrometheusRule, which need the Prometheus Operator.
+# A PodMonitor and a PrometheusRule, which need the Prometheus Operator. If you scrape the daemons
+# in another way, give them the label job="underrun": the gateway contacts no other target.
 monitoring:
   enabled: true
   # What your Prometheus selects them by, such as {release: kube-prometheus-stack}.

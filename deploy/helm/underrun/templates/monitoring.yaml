@@ -12,7 +12,7 @@ spec:
   podMetricsEndpoints:
     - port: http
       interval: {{ .Values.monitoring.interval }}
-      # `instance` stays the daemon's address, which is where the gateway reaches it.
+      # `instance` stays the daemon's address, to which the dashboards link for reports.
       relabelings:
         - {action: replace, targetLabel: job, replacement: underrun}
         - {action: replace, targetLabel: node, sourceLabels: [__meta_kubernetes_pod_node_name]}

@@ -19,6 +19,7 @@ data:
     {{- end }}
   gateway.yaml: |
     listen: 0.0.0.0:19401
-    prometheus: {url: {{ .Values.gateway.prometheusUrl | quote }}}
+    # Without `job`, any scraped pod could pass for a daemon and be sent the control token.
+    prometheus: {url: {{ .Values.gateway.prometheusUrl | quote }}, job: underrun}
     daemons: {token_file: control.token}
     auth: {control_token_file: control.token, read_token_file: read.token}
