@@ -8,6 +8,8 @@ import os
 import sys
 import threading
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from itertools import chain, compress
 from types import FrameType
 from typing import Any, NamedTuple
@@ -42,7 +44,9 @@ class Sampler:
         if len(self._frames) > MAX_SAMPLES:
             self._frames.clear()
         shared = self._frames.setdefault
-        stack = tuple([shared(frame, frame) for frame in walk(_current_frames().get(thread))])
+        stack = tuple(
+            [shared(frame, frame) for frame in walk(_uncollected(sys._current_frames).get(thread))]
+        )
         moved = not self.samples or self.samples[-1].stack != stack
         self.samples.append(Sample(now, weight_s, stack, phase))
         return moved
@@ -55,14 +59,14 @@ def walk(frame: FrameType | None) -> Stack:
         code = frame.f_code
         if not code.co_filename.startswith(_AGENT):
             stack.append((code.co_filename, frame.f_lineno or 0, code.co_name))
-        frame = frame.f_back
+        frame = _uncollected(partial(getattr, frame, "f_back"))
     return tuple(stack)
 
 
 def all_threads() -> list[tuple[int, str, Stack]]:
     """The identity, name and stack of every thread but the caller's."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    frames = _current_frames()
+    frames = _uncollected(sys._current_frames)
     del frames[threading.get_ident()]
     threads = [(ident, names.get(ident, "native"), walk(top)) for ident, top in frames.items()]
     return threads[-MAX_THREADS:]  # The oldest come last.
@@ -73,14 +77,15 @@ def is_library(file: str) -> bool:
     return installed or file.startswith((_STANDARD_LIBRARY, _AGENT, "<frozen"))
 
 
-def _current_frames() -> dict[int, FrameType]:
+def _uncollected(function: Callable[[], Any]) -> Any:
+    """Calls a function, written in C, that makes frame objects for another thread's stack."""
     if sys.version_info[:2] != (3, 11):
-        return sys._current_frames()
-    # Python 3.11 can collect garbage in there while it holds a lock, and deadlock (cpython#106883).
+        return function()
+    # Python 3.11 can collect garbage in there. That can deadlock (cpython#106883), or let the
+    # other thread return from the frame, which is then read and written after it is gone.
     # One call into C turns collection off and back on, so that no other thread sees it off.
     results: list[Any] = []
     restore = compress([gc.enable], results)
-    calls = chain([gc.isenabled, gc.disable, sys._current_frames], restore)
+    calls = chain([gc.isenabled, gc.disable, function], restore)
     results.extend(map(getattr(operator, "call"), calls))  # noqa: B009
-    frames: dict[int, FrameType] = results.pop(2)
-    return frames
+    return results.pop(2)
