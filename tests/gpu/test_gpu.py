@@ -52,6 +52,27 @@ def test_a_starved_job_is_captured_unasked():
         assert job.finish() == 0, job.output
 
 
+@pytest.mark.parametrize(
+    ("scenario", "cause", "function"),
+    [
+        ("checkpoint", "checkpoint", "save"),
+        ("garbage", "gc", ""),
+        ("host", "host", "post_metrics"),
+        ("hang", "hang", "wait_for_the_gpu"),
+    ],
+)
+def test_a_stall_that_a_trace_would_miss_is_named(scenario, cause, function):
+    trigger = "hang" if cause == "hang" else "utilization_drop"
+    with Daemon(triggers={"warmup": "2s", trigger: {"for": "4s"}}) as daemon:
+        job = daemon.train("gpu.py", scenario)
+        wait_until(lambda: daemon.trigger(trigger)["state"] == "ok", "a baseline")
+        job.process.send_signal(signal.SIGUSR1)
+        verdict = wait_until(lambda: daemon.captures("done"), "a capture", 40)[0]["verdict"]
+    print(verdict)
+    assert verdict["cause"] == cause
+    assert verdict.get("location", "").endswith(function)
+
+
 def test_every_capture_holds_kernels_and_leaves_no_stray_context(daemon):
     job = daemon.train("gpu.py", "light", steps=100)
     contexts = smi("compute-apps", "gpu_uuid,pid")

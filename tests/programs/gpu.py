@@ -1,7 +1,9 @@
 """Jobs for a real GPU. Name one. SIGUSR1 starves `heavy`."""
 
+import gc
 import os
 import sys
+import tempfile
 import time
 
 import loop
@@ -31,6 +33,48 @@ def heavy():
     model, optimizer = build(4096, 4)
     for _, batch in zip(loop.steps(pace_s=0), DataLoader(Rows()), strict=False):
         loop.learn(model, optimizer, batch.to(DEVICE).repeat(4096, 1))
+
+
+def stalling(stall):
+    """Once SIGUSR1 has come, it stalls every 20 steps, so that most traces miss the stall."""
+    model, optimizer = build(4096, 4)
+    batch = torch.ones(4096, 4096, device=DEVICE)
+    for step in loop.steps(pace_s=0):
+        loop.learn(model, optimizer, batch)
+        if "fault" in loop.flags and step % 20 == 0:
+            stall(model)
+
+
+def checkpoint():
+    def save(model):
+        with tempfile.TemporaryFile() as file:
+            torch.save([model.state_dict(), *(torch.ones(2**26) for _ in range(3))], file)
+
+    stalling(save)
+
+
+def garbage():
+    objects = [[number] for number in range(6_000_000)]
+
+    def collect(_):
+        return [gc.collect() for _ in range(3)], len(objects)
+
+    stalling(collect)
+
+
+def host():
+    def post_metrics(_):
+        time.sleep(1.5)
+
+    stalling(post_metrics)
+
+
+def hang():
+    def wait_for_the_gpu(_):
+        torch.cuda._sleep(60 * 10**9)  # Cycles. It reads as full utilization.
+        torch.cuda.synchronize(DEVICE)
+
+    stalling(wait_for_the_gpu)
 
 
 def light(after_step=lambda: None):

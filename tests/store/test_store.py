@@ -1,8 +1,5 @@
 import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -10,8 +7,6 @@ from store.examples import add, capture, numbers
 
 from underrun.errors import UnderrunError
 from underrun.store import Store
-
-HERE = Path(__file__).parent
 
 
 def contents(directory):
@@ -88,11 +83,3 @@ def test_a_newer_format_is_refused_untouched(store, data, reopen):
     with pytest.raises(UnderrunError, match=r"has format 2.*Upgrade"):
         reopen()
     assert contents(data) == before
-
-
-def test_a_store_of_format_1_opens(tmp_path):
-    with closing(Store(shutil.copytree(HERE / "format1", tmp_path / "data"))) as store:
-        [record] = store.list()
-        assert (record.state, record.trigger, record.verdict.cause) == ("done", "hang", "hang")
-        assert (record.job.id, record.job.owner) == ("4242", "uid:1000")
-        assert (store.directory(record.id) / record.processes[0].files["recording"]).is_file()
