@@ -8,6 +8,7 @@ from pathlib import Path
 
 import yaml
 from calls import READ, Gateway, call
+from harness import underrun
 from servers import Alertmanager, Prometheus
 from support import free_port, wait_until
 
@@ -71,3 +72,5 @@ def test_all_ranks_are_captured_over_the_same_steps_and_the_slow_one_is_named(cl
     assert told["verdict"] == verdict
     assert b"Rank 1 is late" in call(told["report_url"], token=READ).body
     assert "Rank 1 is late" in fast.daemon.cli("show", capture["id"]).stdout
+    refusal = underrun("export", capture["id"], tmp_path, "--socket", fast.daemon.socket)
+    assert refusal.returncode == 1 and capture["nodes"][1]["capture_id"] in refusal.stderr

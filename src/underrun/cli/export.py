@@ -9,6 +9,7 @@ from underrun.cli.common import json_option, print_json, socket_option
 from underrun.errors import UnderrunError
 from underrun.records.captures import Capture
 from underrun.records.messages import GetCapture, GetFile
+from underrun.report.captures import describe_nodes
 from underrun.text import printable
 
 _FOR_OTHER_TOOLS = ("trace", "memory")
@@ -22,6 +23,12 @@ _FOR_OTHER_TOOLS = ("trace", "memory")
 def command(capture_id: str, directory: Path, socket: Path | None, as_json: bool) -> None:
     """Write a capture's traces to DIR, for Perfetto, HTA or TensorBoard."""
     capture = client.ask(socket, GetCapture(capture_id), Capture)
+    if capture.nodes:
+        lead = (
+            f"Capture {capture.id} joins several nodes, and each keeps its own traces. "
+            "On a node, export the capture that is named here:"
+        )
+        raise UnderrunError("\n  ".join((lead, *describe_nodes(capture))))
     files = [process.files for process in capture.processes]
     names = [some[kind] for some in files for kind in _FOR_OTHER_TOOLS if kind in some]
     if not names:

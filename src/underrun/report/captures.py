@@ -8,11 +8,12 @@ from rich.table import Table
 from rich.text import Text
 
 from underrun.records.analysis import Analysis
-from underrun.records.captures import Capture, CapturedProcess
+from underrun.records.captures import Capture, CapturedNode, CapturedProcess
 from underrun.report.terminal import print_analysis, print_verdict
 from underrun.text import counted, duration, printable
 
 MOST_PROCESSES = 8
+MOST_NODES = 8
 
 
 def print_captures(captures: Sequence[Capture], console: Console) -> None:
@@ -36,12 +37,15 @@ def print_capture(
     capture: Capture, console: Console, analysis: Analysis | None = None, hint: bool = False
 ) -> None:
     when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(capture.created_at))
+    # A job's nodes stand for its processes, apart from those that fell short.
+    processes = [process for process in capture.processes if process.note or not capture.nodes]
     lines = [
         f"Capture {capture.id} of job {capture.job.id}, {when}: {capture.state}",
         f"{capture.trigger}: {capture.reason}",
-        *map(_describe, capture.processes[:MOST_PROCESSES]),
+        *describe_nodes(capture),
+        *map(_describe, processes[:MOST_PROCESSES]),
     ]
-    if (hidden := len(capture.processes) - MOST_PROCESSES) > 0:
+    if (hidden := len(processes) - MOST_PROCESSES) > 0:
         lines.append(f"and {counted(hidden, 'more process')}")
     for line in lines:
         console.print(Text(printable(line), "dim"))
@@ -52,6 +56,23 @@ def print_capture(
         print_verdict(capture.verdict, console)
     if hint and capture.verdict:
         console.print(Text(f"\nThe evidence: underrun show {capture.id} --html report.html", "dim"))
+
+
+def describe_nodes(capture: Capture) -> list[str]:
+    """A line for each: first the one with the verdict's rank, then those that gave nothing."""
+    rank = capture.verdict.rank if capture.verdict else None
+    nodes = sorted(capture.nodes, key=lambda node: (rank not in node.ranks, not node.note))
+    lines = [printable(_describe_node(node)) for node in nodes[:MOST_NODES]]
+    if (hidden := len(nodes) - MOST_NODES) > 0:
+        lines.append(f"and {counted(hidden, 'more node')}: `underrun show {capture.id} --json`")
+    return lines
+
+
+def _describe_node(node: CapturedNode) -> str:
+    numbers = ", ".join(map(str, node.ranks))
+    ranks = f" (rank{'s' if node.ranks[1:] else ''} {numbers})" if numbers else ""
+    facts = [node.capture_id and f"capture {node.capture_id}", node.note]
+    return f"node {node.name or node.address}{ranks}: {', '.join(filter(None, facts))}"
 
 
 def _describe(process: CapturedProcess) -> str:
