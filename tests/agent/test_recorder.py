@@ -19,10 +19,11 @@ class Job:
             self.step()
 
     def fetch(self, loader, seconds=0.25, with_grad=True):
-        self.recorder.begin_fetch(loader, with_grad)
-        began = self.recorder.mark()
+        self.recorder.turn_to(loader, with_grad)
+        self.recorder.wait_for(loader, self.wait, seconds, False)
+
+    def wait(self, seconds):
         self.now += seconds
-        self.recorder.end_fetch(loader, began, False)
 
     def spend(self, phase, seconds, inside=lambda: None):
         began = self.recorder.mark()

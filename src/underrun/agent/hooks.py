@@ -119,7 +119,7 @@ class Hooks:
             if self._graph_being_captured is not None and cuda.capturing_a_graph():
                 self._graphs_with_a_step.add(self._graph_being_captured)
             else:
-                agent.optimizer_stepped(id(optimizer))
+                agent.stepped(id(optimizer))
 
         register = sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook
         register(torch.compiler.disable(after_step))
@@ -134,7 +134,7 @@ class Hooks:
         """A graph that holds the optimizer's step runs no hook, so its replay counts as one."""
         result = original(graph)
         if self._graphs_with_a_step and graph in self._graphs_with_a_step:
-            self._agent.optimizer_stepped(id(graph))
+            self._agent.stepped(id(graph))
         return result
 
     def _watch_process_group(self, c10d: ModuleType) -> None:

@@ -18,7 +18,7 @@ from ..protocol import PHASES
 from . import garbage, stacks
 from .imports import when_imported
 from .patching import Function, wrap
-from .recorder import CHECKPOINT, COMPILE, DATA, MAX_LOADERS, Loader, Recorder, gc_pauses_s
+from .recorder import CHECKPOINT, COMPILE, MAX_LOADERS, Loader, Recorder, gc_pauses_s
 
 if TYPE_CHECKING:
     from .runtime import Agent
@@ -78,26 +78,35 @@ def _watch_evaluation(agent: Agent) -> None:
 
 
 def _watch_loaders(agent: Agent) -> None:
-    fetch = dataloader._BaseDataLoaderIter.__next__
+    fetch, is_grad_enabled = dataloader._BaseDataLoaderIter.__next__, torch.is_grad_enabled
 
-    @functools.wraps(fetch)  # Not `wrap`, whose extra call would cost a microsecond a batch.
+    @functools.wraps(fetch)  # Not `wrap`: each call here adds most of a microsecond to a step.
     def fetching(iterator: Any) -> Any:
-        if is_compiling() or get_ident() != agent.recorder.thread:
+        recorder = agent.recorder
+        if is_compiling() or get_ident() != recorder.thread:
             return fetch(iterator)
-        loader = agent.recorder.loaders.get(id(iterator._dataset)) or _loader(
-            agent.recorder, iterator._dataset, iterator._num_workers, iterator._pin_memory
+        loader = recorder.loaders.get(id(iterator._dataset)) or _loader(
+            recorder, iterator._dataset, iterator._num_workers, iterator._pin_memory
         )
+        if loader is not recorder.feeder or not is_grad_enabled():
+            recorder.turn_to(loader, is_grad_enabled())
+            _between_steps(agent)
+        elif agent.tracer and agent.tracer.session:
+            _between_steps(agent)
         loader.batches += 1
-        return _wait_for(agent, loader, not iterator._num_yielded, fetch, iterator)
+        return recorder.wait_for(loader, fetch, iterator, not iterator._num_yielded)
 
     def starting_epoch(original: Function, source: Any, /) -> Any:
-        if is_compiling() or get_ident() != agent.recorder.thread:
+        recorder = agent.recorder
+        if is_compiling() or get_ident() != recorder.thread:
             return original(source)
-        loader = _loader(agent.recorder, source.dataset, source.num_workers, source.pin_memory)
+        loader = _loader(recorder, source.dataset, source.num_workers, source.pin_memory)
         loader.facts["persistent"] = bool(source.persistent_workers)
         loader.facts["batch_size"] = None if source.batch_size is None else int(source.batch_size)
         loader.restarts += 1
-        return _wait_for(agent, loader, True, original, source)
+        recorder.turn_to(loader, is_grad_enabled())
+        _between_steps(agent)
+        return recorder.wait_for(loader, original, source, True)
 
     dataloader._BaseDataLoaderIter.__next__ = fetching
     wrap(dataloader.DataLoader, "__iter__", starting_epoch)
@@ -112,22 +121,6 @@ def _loader(recorder: Recorder, dataset: object, workers: int, pin_memory: bool)
         facts.update(pin_memory=bool(pin_memory), stack=stacks.walk(sys._getframe()))
         loaders[key] = Loader(len(loaders), facts)
     return loaders[key]
-
-
-def _wait_for(agent: Agent, loader: Loader, restart: bool, call: Function, subject: Any) -> Any:
-    recorder = agent.recorder
-    outer = recorder.phase
-    if outer == DATA:  # A dataset that reads from a loader of its own.
-        return call(subject)
-    recorder.begin_fetch(loader, torch.is_grad_enabled())
-    if recorder.evaluating_since is not None or (agent.tracer and agent.tracer.session):
-        _between_steps(agent)
-    began, recorder.phase = recorder.mark(), DATA
-    try:
-        return call(subject)
-    finally:
-        recorder.phase = outer
-        recorder.end_fetch(loader, began, restart)
 
 
 def _between_steps(agent: Agent) -> None:

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import struct
 from collections import deque
+from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 from ..protocol import PHASES, STEP_COLUMNS
 from .stacks import Stack
@@ -26,6 +27,8 @@ RESTART, LOADER = len(PHASES), len(PHASES) + 1
 _NOTHING_SPENT = [0.0] * LOADER + [-1.0]
 _pack, _ROW_BYTES = ROW.pack_into, ROW.size
 
+S = TypeVar("S")
+T = TypeVar("T")
 Mark = tuple[float, float]
 """An instant, and all the time that had been charged to phases by then."""
 
@@ -57,13 +60,15 @@ class Recorder:
         """What the training thread is inside of now."""
         self.evaluating_since: Mark | None = None
         self.loaders: dict[object, Loader] = {}
+        self.feeder: Loader | None = None
+        """The loader that is feeding training, outside evaluation passes."""
         self.sites: dict[str, Stack] = {}
         """Where the job last saved a checkpoint, and last compiled."""
         self._rows = bytearray()
         self._spent = _NOTHING_SPENT[:]
         self._charged_s = self._ours_s = self._longest_wait_s = 0.0
         self._signs: dict[object, tuple[int, float, bool]] = {}
-        self._feeder: Loader | None = None
+        self._has_been_fed = False
 
     def end_step(self) -> None:
         """Several threads may call this at once, which costs accuracy and nothing more."""
@@ -106,33 +111,45 @@ class Recorder:
             self._spent[phase] += own_s
         return own_s
 
-    def begin_fetch(self, loader: Loader, with_grad: bool) -> None:
-        """Tells training from evaluation by the loader that is asked, and by the grad mode."""
-        steps, feeder = self.steps, self._feeder
-        if loader.last_step < steps:
-            loader.batches_as_a_guest = 0 if loader.last_step == steps - 1 else 1
-            loader.last_step = steps
+    def turn_to(self, loader: Loader, with_grad: bool) -> None:
+        """Tells training from evaluation, before a fetch that is not the feeder's usual one."""
+        if self.phase == DATA:  # A dataset that reads from a loader of its own.
+            return
+        if loader.last_step < self.steps:
+            loader.batches_as_a_guest = 0 if loader.last_step == self.steps - 1 else 1
         elif loader.batches_as_a_guest:
             loader.batches_as_a_guest += 1
-        if not with_grad:
-            self.see_sign_of_evaluation(loader)
-        elif not loader.batches_as_a_guest:
-            self._feeder = loader
-            if self.evaluating_since is not None:
-                self._end_evaluation()
-        elif loader.batches_as_a_guest > 2 and feeder not in (None, loader):
+        if with_grad and not loader.batches_as_a_guest:
+            self.feeder, self._has_been_fed = loader, True
+            self._end_evaluation()
+        elif not with_grad or (loader.batches_as_a_guest > 2 and self._has_been_fed):
             self.see_sign_of_evaluation(loader)
 
-    def end_fetch(self, loader: Loader, since: Mark, restart: bool) -> None:
-        self.progressed_at = perf_counter()
-        if self.evaluating_since is not None:
-            return
-        wait_s = self.charge(DATA, since)
-        loader.wait_s += wait_s
-        if restart:
-            self._spent[RESTART] += wait_s
-        if wait_s >= self._longest_wait_s:
-            self._longest_wait_s, self._spent[LOADER] = wait_s, loader.index
+    def wait_for(self, loader: Loader, fetch: Callable[[S], T], source: S, restart: bool) -> T:
+        """Times a fetch. This is `mark` and `charge` spelt out, as it runs in every step."""
+        loader.last_step, outer = self.steps, self.phase
+        if outer == DATA:
+            return fetch(source)
+        if gc_pauses_s:
+            self._charge_collections()
+        self.phase, free_s = DATA, perf_counter() - self._charged_s
+        try:
+            return fetch(source)
+        finally:
+            self.phase = outer
+            if gc_pauses_s:
+                self._charge_collections()
+            now = self.progressed_at = perf_counter()
+            wait_s = now - self._charged_s - free_s
+            if wait_s > 0 and self.evaluating_since is None:
+                spent = self._spent
+                spent[DATA] += wait_s
+                self._charged_s += wait_s
+                loader.wait_s += wait_s
+                if restart:
+                    spent[RESTART] += wait_s
+                if wait_s > self._longest_wait_s:
+                    self._longest_wait_s, spent[LOADER] = wait_s, loader.index
 
     def see_sign_of_evaluation(self, source: object) -> None:
         """A sign that keeps coming from one source, like a GAN's `eval()`, is part of training."""
@@ -144,7 +161,7 @@ class Recorder:
                 self._signs.clear()
             self._signs[source] = self.steps, now, routine
         if not routine and self.steps > 1 and self.evaluating_since is None:
-            self.evaluating_since = self.mark()
+            self.evaluating_since, self.feeder = self.mark(), None
 
     def _end_evaluation(self) -> None:
         since, self.evaluating_since = self.evaluating_since, None

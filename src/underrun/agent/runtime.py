@@ -58,7 +58,7 @@ class Agent:
             with contextlib.suppress(RuntimeError):  # The job is at its limit of threads.
                 self._link.start()
 
-    def optimizer_stepped(self, optimizer: int) -> None:
+    def stepped(self, optimizer: int) -> None:
         """Counts one optimizer: the first, until another steps twice without it."""
         if optimizer != self._counted:
             if self._counted == _EXPLICIT:
@@ -70,25 +70,22 @@ class Agent:
             self._counted = optimizer
         if self._uncounted:
             self._uncounted.clear()
-        self.end_step()
-
-    def step(self, samples: object) -> None:
-        self._counted = _EXPLICIT
-        if type(samples) is int or isinstance(samples, numbers.Integral):
-            self.recorder.samples = (self.recorder.samples or 0) + max(int(samples), 0)
-        elif samples is not None and not imports.failures:
-            # Raising would end the job, and reading a tensor would wait for the GPU.
-            imports.failures.append(f"samples must be an int, not a {type(samples).__name__}")
-            print(f"underrun.step: {imports.failures[0]}; it is ignored", file=sys.stderr)
-        self.end_step()
-
-    def end_step(self) -> None:
         self.recorder.end_step()
         if self.chores_due:
             self.do_chores()
         tracer = self.tracer
         if tracer is not None and tracer.script is not None:
             tracer.at_step()
+
+    def step(self, samples: object) -> None:
+        if type(samples) is int or isinstance(samples, numbers.Integral):
+            self.recorder.samples = (self.recorder.samples or 0) + max(int(samples), 0)
+        elif samples is not None and not imports.failures:
+            # Raising would end the job, and reading a tensor would wait for the GPU.
+            imports.failures.append(f"samples must be an int, not a {type(samples).__name__}")
+            print(f"underrun.step: {imports.failures[0]}; it is ignored", file=sys.stderr)
+        self._counted = _EXPLICIT
+        self.stepped(_EXPLICIT)
 
     def do_chores(self) -> None:
         """What only the training thread may do. The link's thread asks for it once a second."""
