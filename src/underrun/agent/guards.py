@@ -42,6 +42,9 @@ class Guards:
             return "another tool (Nsight or dynolog) holds the profiler"
         if self._stayed_slower:
             return "the job has stayed slower since its last trace"
+        return self.too_large()
+
+    def too_large(self) -> str | None:
         events = self.events_per_step() or self._nodes_per_step * EVENTS_PER_NODE / 3
         if events > MAX_EVENTS:
             return f"one step has {events:,.0f} events or more, and the limit is {MAX_EVENTS:,}"

@@ -148,7 +148,9 @@ class Link(threading.Thread):
         recording = {**self._monitor.recording(), **self._agent.identity}
         files: dict[str, Iterable[bytes]] = {"recording": _gzip([json.dumps(recording).encode()])}
         if capture.directory:
-            files["trace"] = _gzip(_read_trace(capture))
+            from .evidence import read_trace  # Not every process has torch.
+
+            files["trace"] = _gzip(read_trace(capture))
         if capture.memory_snapshot:
             files["memory"] = [capture.memory_snapshot]
         for kind, pieces in files.items():
@@ -171,17 +173,6 @@ class Link(threading.Thread):
         capture.discard_trace()
         with contextlib.suppress(AttributeError, OSError):  # Only glibc has it.
             ctypes.CDLL(None).malloc_trim(0)
-
-
-def _read_trace(capture: Capture) -> Iterator[bytes]:
-    """In small pieces that end between events, so that the GIL is never held for long."""
-    from .kineto import name_ranges
-
-    with open(capture.trace_path, "rb") as trace:
-        while piece := trace.read(protocol.MAX_FRAME_BYTES):
-            while (line := trace.readline()) and not line.lstrip().startswith(b"}"):
-                piece += line
-            yield name_ranges(piece + line, capture.range_names)
 
 
 def _gzip(pieces: Iterable[bytes]) -> Iterator[bytes]:

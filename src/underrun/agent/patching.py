@@ -1,4 +1,4 @@
-"""Wraps a function of torch in place."""
+"""Wraps a function of torch in place, and tells the job's exceptions from our own."""
 
 from __future__ import annotations
 
@@ -7,6 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 Function = Callable[..., Any]
+_WHAT_WE_CALL = (
+    f"{__package__}.", "torch.autograd.", "torch.cuda.", "torch._utils.", "contextlib.",
+    "genericpath.", "json.", "os.", "pickle.", "statistics.", "tempfile.",
+)  # fmt: skip
 
 
 def wrap(owner: object, name: str, around: Function) -> Callable[[], None]:
@@ -28,3 +32,12 @@ def wrap(owner: object, name: str, around: Function) -> Callable[[], None]:
 
     setattr(owner, name, wrapper)
     return unwrap
+
+
+def raised_by_the_job(error: BaseException) -> bool:
+    """A signal handler of the job may run, and raise, in the middle of our code."""
+    traceback = error.__traceback__
+    while traceback and traceback.tb_next:
+        traceback = traceback.tb_next
+    module = traceback.tb_frame.f_globals.get("__name__", "") if traceback else __name__
+    return not f"{module}.".startswith(_WHAT_WE_CALL)

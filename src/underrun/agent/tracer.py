@@ -6,18 +6,15 @@ A capture is a generator that the step hook advances, one `yield` for each step.
 from __future__ import annotations
 
 import contextlib
-import os
-import tempfile
 import threading
 import time
 from collections.abc import Generator, Iterator
 from time import perf_counter
 from typing import Any
 
-import torch
-
 from ..protocol import LONG_STEP_S, MAX_EVENTS
-from . import cuda, dynamo, guards, kineto
+from . import cuda, dynamo, evidence, guards, kineto
+from .patching import raised_by_the_job
 from .recorder import Recorder
 from .request import Capture
 
@@ -28,13 +25,8 @@ MIN_GAP_S = 1.0
 TEARDOWN_S = 0.25
 YIELD_TIMEOUT_S = 2.0
 MIN_OVERDUE_S = 0.5
-MAX_TRACE_BYTES = 256 * 1024 * 1024
 _STEP = object()
 _JOB_PROFILES = "the job started a profiler of its own"
-_WHAT_WE_CALL = (
-    f"{__package__}.", "torch.autograd.", "torch.cuda.", "torch._utils.", "contextlib.",
-    "genericpath.", "json.", "os.", "pickle.", "statistics.", "tempfile.",
-)  # fmt: skip
 
 
 class Interrupted(Exception):
@@ -146,7 +138,7 @@ class Tracer:
                 pass
             except Exception as error:
                 capture.notes.append(f"no trace, as the profiler failed: {error!r}")
-                if _raised_by_the_job(error):
+                if raised_by_the_job(error):
                     raise
             finally:
                 capture.pause_s += recorder.charge(None, began)
@@ -216,7 +208,7 @@ class Tracer:
             with self._profiling(on_gpu, request.profiler_options()) as session:
                 if warm_up:  # Kineto drops the first kernels after it is prepared.
                     yield from self._one_step()
-                session.start(self._metadata(on_gpu))
+                session.start(evidence.metadata(self._identity, on_gpu))
                 capture.first_step, deadline = recorder.steps, perf_counter() + request.duration_s
                 while capture.steps < steps and perf_counter() < deadline:
                     number, mark = recorder.steps, session.open_range(_STEP, "unfinished step")
@@ -228,7 +220,7 @@ class Tracer:
             if memory:
                 capture.memory_snapshot = memory.finish()
             if session and capture.steps and not capture.finished and not session.displaced:
-                self._save(capture, session)
+                evidence.save(capture, session, self.guards)
             else:
                 capture.discard_trace()
             if session:
@@ -262,39 +254,6 @@ class Tracer:
                 if on_gpu:
                     self._gpu_stopped_at, self._tearing_down = perf_counter(), teardown
 
-    def _metadata(self, on_gpu: bool) -> dict[str, object]:
-        distributed = {"rank": self._identity.get("rank") or 0}
-        distributed.update({k: v for k, v in self._identity.items() if v is not None})
-        metadata: dict[str, object] = {"distributedInfo": distributed}
-        if torch.cuda.is_initialized() and not on_gpu:
-            metadata["underrun_host_only"] = True
-        return metadata
-
-    def _save(self, capture: Capture, session: kineto.Session) -> None:
-        if session.on_gpu:
-            self.guards.note_gpu_trace(capture.first_step or 0)
-        if session.clock_has_jumped():
-            capture.discard_trace()
-            capture.notes.append("no trace, as the clock was set while it was recorded")
-            return
-        if self.guards.events_per_step() is None:
-            self.guards.note_size(session.count_events() / capture.steps)
-            if (refusal := self.guards.refusal()) and not self.guards.job_profiles:
-                capture.discard_trace()
-                capture.notes.append(f"no trace, as {refusal}")
-                return
-        try:
-            capture.directory = tempfile.mkdtemp(prefix="underrun-")
-            session.save(capture.trace_path)  # It raises nothing when it fails.
-            if os.path.getsize(capture.trace_path) > MAX_TRACE_BYTES:
-                raise OSError(f"it is over the limit of {MAX_TRACE_BYTES >> 20} MiB")
-            capture.range_names = session.names
-        except OSError as error:
-            capture.discard_trace()
-            if _raised_by_the_job(error):
-                raise
-            capture.notes.append(f"no trace, as it could not be saved in the job's TMPDIR: {error}")
-
 
 class _ThreadWatch:
     """Dies with its thread, on that thread: the last chance to stop the profiler there."""
@@ -304,12 +263,3 @@ class _ThreadWatch:
 
     def __del__(self) -> None:
         self._tracer.interrupt("the training thread ended", final=True)
-
-
-def _raised_by_the_job(error: BaseException) -> bool:
-    """A signal handler of the job may run, and raise, in the middle of our code."""
-    traceback = error.__traceback__
-    while traceback and traceback.tb_next:
-        traceback = traceback.tb_next
-    module = traceback.tb_frame.f_globals.get("__name__", "") if traceback else __name__
-    return not f"{module}.".startswith(_WHAT_WE_CALL)
