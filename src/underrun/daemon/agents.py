@@ -32,13 +32,13 @@ async def converse(state: State, peer: Peer, hello: Hello, wire: Wire) -> None:
     process = Process(peer, job, hello.torch and printable(hello.torch), wire.send)
     process.rendezvous = hello.claims.get("MASTER_ADDR"), hello.claims.get("MASTER_PORT")
     if earlier := state.registry.processes.get(peer.pid):
-        state.registry.remove(earlier, f"process {peer.pid} registered again")
+        state.registry.remove(earlier)
     state.registry.add(process)
     log.info("Process %d of job %s has registered", peer.pid, job.id)
     try:
         while True:
             body = await wire.message(patient=True)
-            if state.registry.processes.get(peer.pid) is not process:
+            if process.gone:
                 raise ProtocolError("the process has exited, or registered again")
             process.silent_s = 0.0
             if decode(body, _ENVELOPE).type not in _KNOWN:
@@ -52,9 +52,7 @@ async def converse(state: State, peer: Peer, hello: Hello, wire: Wire) -> None:
                     if process.delivery and process.delivery.capture_id == captured.id:
                         process.delivery.settle(captured)
     finally:
-        gone = f"process {peer.pid} exited, or lost its connection, before it had delivered"
-        state.registry.remove(process, gone)
-        process.send = lambda _: process.delivery.settle(gone) if process.delivery else None
+        state.registry.remove(process)
 
 
 def _take_report(state: State, process: Process, report: Report) -> None:

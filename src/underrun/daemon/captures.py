@@ -159,7 +159,10 @@ class Captures:
         delivery = Delivery(order["id"], asyncio.get_running_loop().create_future())
         process.delivery = delivery
         try:
-            process.send(order)
+            if process.gone:
+                delivery.settle(process.why_gone())
+            else:
+                process.send(order)
             result = await self._await_delivery(process, delivery, order)
         finally:
             process.delivery = None
@@ -191,13 +194,13 @@ class Captures:
         return delivery.result.result()
 
     async def _spy_on(self, process: Process, delivery: Delivery) -> str:
-        name, gone = process.file_name("recording"), f"process {process.pid} exited"
+        name = process.file_name("recording")
         if not self._is_alive(process):
-            return gone
+            return process.why_gone()
         try:
             data = await pyspy.record(process.pid, process.report.rank, process.progress.steps)
             if not self._is_alive(process):  # Its pid may be somebody else's by now.
-                return gone
+                return process.why_gone()
             await self._storage.change(lambda store: store.write(delivery.capture_id, name, data))
         except UnderrunError as error:
             return f"{process.why_silent()}; {error}"

@@ -62,6 +62,7 @@ class Process:
         """Who held its GPUs then."""
         self.samples_per_second: float | None = None
         self.delivery: Delivery | None = None
+        self.gone = False
 
     @property
     def pid(self) -> int:
@@ -89,6 +90,9 @@ class Process:
             stalled_s=progress.stalled_s + self.silent_s,
             step_age_s=progress.step_age_s + self.silent_s,
         )
+
+    def why_gone(self) -> str:
+        return f"process {self.pid} exited, or lost its connection, before it had delivered"
 
     def why_silent(self) -> str:
         if self.usage and self.usage.stopped:
@@ -147,19 +151,23 @@ class Registry:
         self.processes[process.pid] = process
         self.jobs.setdefault(process.job.id, LocalJob()).processes.append(process)
 
-    def remove(self, process: Process, reason: str) -> None:
+    def remove(self, process: Process) -> None:
+        if not process.gone:
+            process.gone = True
+            self._take_out(process)
         if process.delivery:
-            process.delivery.settle(reason)
-        if self.processes.get(process.pid) is process:
-            del self.processes[process.pid]
-            local = self.jobs[process.job.id]
-            local.processes.remove(process)
-            if not local.processes:
-                del self.jobs[process.job.id]
+            process.delivery.settle(process.why_gone())
 
     def move(self, process: Process, job: Job) -> None:
         """For a pod whose workload has only now become known."""
-        if self.processes.get(process.pid) is process and process.delivery is None:
-            self.remove(process, "")
+        if not process.gone and process.delivery is None:
+            self._take_out(process)
             process.job = job
             self.add(process)
+
+    def _take_out(self, process: Process) -> None:
+        del self.processes[process.pid]
+        local = self.jobs[process.job.id]
+        local.processes.remove(process)
+        if not local.processes:
+            del self.jobs[process.job.id]

@@ -121,7 +121,7 @@ class State:
             if now - process.sampled_at > usage_period_s * 0.9:
                 self.node.sample_process(process, now, rules)
                 if process.usage is None:  # A child may keep its socket open.
-                    self.registry.remove(process, f"process {process.pid} exited")
+                    self.registry.remove(process)
         self.tenants.update(elapsed_s)
         for local in list(self.registry.jobs.values()):
             self.episodes.review(local)

@@ -57,7 +57,11 @@ class Wire:
         """What is still unsent gets a moment to leave, but a peer cannot hold us by not reading."""
         self._writer.close()
         if self._writer.transport.get_write_buffer_size():
-            asyncio.get_running_loop().call_later(FRAME_TIMEOUT_S, self._writer.transport.abort)
+            asyncio.get_running_loop().call_later(FRAME_TIMEOUT_S, self._drop_what_is_unsent)
+
+    def _drop_what_is_unsent(self) -> None:
+        if self._writer.transport.get_write_buffer_size():
+            self._writer.transport.abort()
 
     async def _frame(self, expected: int, limit: int, begun: bytes = b"") -> bytes:
         # Cheaper than `wait_for`, which makes a task for each of the many reports.

@@ -160,11 +160,15 @@ class JobCapture:
         body = msgspec.msgpack.encode(Joining(self._alarm, nodes, summaries))
         for node in heard[:ATTEMPTS]:
             try:
-                return await self._link.ask(
+                joined = await self._link.ask(
                     node.route("shares/{id}/join"), Capture, body, JOINING_S
                 )
             except Failure as failure:
                 node.note = str(failure)
+                continue
+            if joined.state == "done":
+                return joined
+            node.note = joined.reason
         failures = describe([node.record() for node in heard[:ATTEMPTS]])
         raise Refusal(502, f"Each node has its capture, but none could join them: {failures}.")
 
