@@ -122,3 +122,9 @@ def test_the_runs_in_several_subfolders_are_not_mixed(tmp_path):
 def test_the_job_s_cause_is_not_among_its_lesser_causes():
     verdict = combined(rank(0, wait=20_000), rank(1, wait=20_500)).verdict
     assert "Lesser causes: communication" not in verdict.summary
+
+
+def test_the_summary_gives_the_share_that_the_breakdown_does():
+    analysis = combined(rank(0, load=90_000), rank(1, load=10_000, first=4))
+    share = analysis.breakdown_us["input"] / sum(analysis.breakdown_us.values())
+    assert f"input takes {share:.0%} of the time" in analysis.verdict.summary

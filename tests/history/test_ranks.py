@@ -2,6 +2,7 @@
 
 import msgspec
 import pytest
+from analysis.simulated import Job
 
 from underrun.analysis import combine
 from underrun.records.analysis import TraceAnalysis
@@ -13,6 +14,7 @@ LOG = "train.py:50:report train.py:26:main"
 QUEUE = "lib/threading.py:9:wait lib/queue.py:9:get train.py:80:fetch train.py:18:main"
 SAVE = "torch/serialization.py:9:save train.py:40:store train.py:25:main"
 ITEM = "train.py:23:main"
+FETCH = "torch/utils/data/dataloader.py:9:__next__ train.py:19:main"
 
 
 def stalled(process, stalls, trace="healthy"):
@@ -120,3 +122,47 @@ def test_a_capture_that_was_asked_for_finds_a_hang_too(capture, process):
 def test_waiting_for_a_rank_that_makes_progress_is_no_hang(capture, process):
     waiting, working = process(0, 2).train(100).hang(BARRIER), process(1, 2).train(100)
     assert capture(waiting, working, trigger="manual").verdict.cause != "hang"
+
+
+@pytest.mark.parametrize(("stall_s", "cause"), [(0.01, "straggler"), (0.2, "input")])
+def test_a_steady_straggler_in_the_traces_comes_before_a_lesser_stall_that_all_share(
+    capture, process, tmp_path, stall_s, cause
+):
+    ranks = []
+    for number, (compute_us, wait_us) in enumerate([(10_000, 50_000), (60_000, 0)]):
+        job = Job(number)
+        for _ in job.steps():
+            job.sleep(10_000, "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__")
+            job.kernel(compute_us)
+            job.all_reduce(1000 + wait_us)
+            job.sync()
+        (trace := tmp_path / f"{number}.json").write_bytes(job.encode())
+        ranks.append(process(number, 2, trace).train(2000).train(1200, (stall_s, FETCH, "data")))
+    analysis = capture(*ranks)
+    assert [rank.verdict.cause for rank in analysis.ranks] == ["input", "input"]
+    assert analysis.verdict.cause == cause
+
+
+@pytest.mark.parametrize(
+    ("usual_wait", "slow_lines", "expected"),
+    [
+        (BARRIER, [BARRIER, LOG], ("straggler", 1, "train.py:50 in report")),
+        (ITEM, [ITEM, ITEM], ("communication", None, None)),
+    ],
+)
+def test_a_pause_after_a_gloo_collective_is_told_from_a_wait_on_its_handle(
+    capture, process, tmp_path, usual_wait, slow_lines, expected
+):
+    ranks = []
+    for number, line in enumerate(slow_lines):
+        job = Job(number)
+        for _ in job.steps():
+            job.sleep(20_000, "aten::mm", "cpu_op")
+            job.sleep(100, "c10d::allreduce_", "cpu_op")
+            job.sleep(200_000)
+            job.sleep(100, "aten::add_", "cpu_op")
+        (trace := tmp_path / f"{number}.json").write_bytes(job.encode())
+        ranks.append(process(number, 2, trace).train(2000, (0.003, usual_wait)))
+        ranks[-1].train(200, (0.2, line))
+    verdict = capture(*ranks).verdict
+    assert (verdict.cause, verdict.rank, verdict.location) == expected

@@ -231,3 +231,50 @@ def test_memory_growth_suggests_a_retained_graph_if_it_follows_evaluation(
     assert "runs out in 20 min" in verdict.summary
     assert ("no_grad" in verdict.advice) == in_evaluation
     assert verdict.location == ("train.py:70 in validate" if in_evaluation else None)
+
+
+def test_a_larger_batch_is_not_offered_for_a_stall_that_it_would_not_help(capture, process):
+    job = process().train(2000).train(650, (4, SAVE, "checkpoint"), every=100)
+    job.gpu = lambda at: (0.2, 5 * GIB, ())
+    verdict = capture(job).verdict
+    assert verdict.cause == "checkpoint"
+    assert "larger batch" not in verdict.advice
+
+
+@pytest.mark.parametrize("trace", ["healthy", "launch", None])
+@pytest.mark.parametrize(("throttled", "says"), [(0, "with no core"), (1, "throttled")])
+def test_steps_that_slowed_for_want_of_a_core_blame_no_line(
+    capture, process, trace, throttled, says
+):
+    job = process(trace=trace).train(2000)
+    onset = job.now
+    job.train(600, (0.04, LOG))
+    job.usage = lambda at: ProcessUsage(
+        runqueue_seconds=(queued := max(at - onset, 0) * 2 / 3),
+        throttled_seconds=throttled * queued,
+    )
+    verdict = capture(job).verdict
+    assert (verdict.cause, verdict.location) == ("host", None)
+    assert verdict.summary.count("short of CPU") == 1
+    assert says in verdict.summary
+
+
+def test_a_node_that_was_always_crowded_does_not_hide_a_new_stall(capture, process):
+    job = process().train(2000).train(600, (0.04, LOG))
+    job.usage = lambda at: ProcessUsage(runqueue_seconds=0.6 * at)
+    verdict = capture(job).verdict
+    assert verdict.location == "train.py:50 in report"
+    assert "short of CPU" in verdict.summary
+
+
+def test_host_memory_follows_evaluation_by_its_private_part(capture, process):
+    validation = f"model.py:5:forward {MODULE} train.py:70:validate train.py:30:main"
+    job = process().train(9000, (2, validation, "evaluation"), every=900)
+    passes = [row[0] for row in job.rows[899::900]]
+    job.usage = lambda at: ProcessUsage(
+        private_bytes=(private := GIB + GIB * sum(end < at for end in passes)),
+        resident_bytes=private + at * GIB,  # A mapped file is read through.
+    )
+    growth = Growth(job.pid, "host", GIB / 20, 12 * GIB, 1200)
+    verdict = capture(job, trigger="memory_growth", growth=growth).verdict
+    assert verdict.location == "train.py:70 in validate"

@@ -31,12 +31,14 @@ def combine(analyses: Sequence[TraceAnalysis]) -> JobAnalysis:
         for account, a in zip(accounts, traced, strict=True)
         if not late or a is not late.analysis
     ]
-    if remembered := histories.judge(ranks):
+    culprit = late if late and verdict.main_cause(mean(waiting)) == "straggler" else None
+    steadily_late_us = culprit.lag.late_us if culprit and culprit.steady else None
+    if remembered := histories.judge(ranks, steadily_late_us):
         judged = remembered
-    elif late and verdict.main_cause(mean(waiting)) == "straggler":
-        judged = _straggler_verdict(late, len(traced), steps)
+    elif culprit:
+        judged = _straggler_verdict(culprit, len(traced), steps)
     else:
-        judged = _shared_verdict(traced, late)
+        judged = _shared_verdict(traced, accounts, late)
     drawn = sorted(ranks, key=lambda a: not (late and a is late.analysis))[:MAX_TIMELINES]
     return JobAnalysis(
         histories.with_remarks(judged, ranks),
@@ -90,7 +92,9 @@ def _straggler_verdict(late: Straggler, ranks: int, steps: int) -> Verdict:
     )
 
 
-def _shared_verdict(ranks: Sequence[TraceAnalysis], late: Straggler | None) -> Verdict:
+def _shared_verdict(
+    ranks: Sequence[TraceAnalysis], accounts: Sequence[Mapping[Part, float]], late: Straggler | None
+) -> Verdict:
     """The job's main cause, in the words of the rank that has most of it."""
     sound = [analysis for analysis in ranks if analysis.verdict.cause != "inconclusive"]
     if len(sound) * 2 < len(ranks):
@@ -98,26 +102,25 @@ def _shared_verdict(ranks: Sequence[TraceAnalysis], late: Straggler | None) -> V
         count = f"{len(ranks) - len(sound)} of {counted(len(ranks), 'rank')}"
         lead = f"The evidence is too thin on {count}. On {_name(worst)}: {worst.verdict.summary}"
         return replace(worst.verdict, summary=lead)
-    shares = [{p: us / (a.window_us or 1) for p, us in a.breakdown_us.items()} for a in sound]
-    overall = mean(shares)
-    cause = verdict.main_cause(overall)
+    cause = verdict.main_cause(mean(analysis.breakdown_us for analysis in sound))
     part: Part = "compute" if cause == "healthy" else cause
-    own = [share.get(part, 0) for share in shares]
-    worst = sound[own.index(max(own))]
+    worst = max(sound, key=lambda analysis: _share(analysis.breakdown_us, part))
+    own = [_share(account, part) for account in accounts if account] or [0.0]
     finding = next((f for f in worst.findings if f.cause == cause), None)
-    if finding:
-        gain = 1 / (1 - overall[cause]) if finding.max_speedup and overall[cause] < 1 else None
-        example = verdict.from_finding(replace(finding, max_speedup=gain), worst.findings)
-    else:
-        example = worst.verdict
+    example = verdict.from_finding(finding, worst.findings) if finding else worst.verdict
     summary = sentences(
-        f"Across {counted(len(sound), 'rank')}, {part} takes {percent(overall.get(part, 0))} of "
-        f"the time ({percent(min(own))} to {percent(max(own))}).",
+        f"Across {counted(len(ranks), 'rank')}, {part} takes "
+        f"{percent(_share(mean(accounts), part))} of the time "
+        f"({percent(min(own))} to {percent(max(own))}).",
         f"Rank {late.lag.rank} is also {took(late.lag.late_us)} late a step." if late else None,
         f"On {_name(worst)}: {example.summary}",
         verdict.basis(worst) if finding else None,
     )
     return Verdict(cause, summary, example.advice, location=example.location)
+
+
+def _share(account: Mapping[Part, float], part: Part) -> float:
+    return account.get(part, 0) / (sum(account.values()) or 1)
 
 
 def _name(analysis: TraceAnalysis) -> str:

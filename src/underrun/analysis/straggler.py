@@ -27,6 +27,8 @@ class Straggler:
     """What it spends more time on than the others do."""
     excess_us: float
     """How much more, in a step."""
+    steady: bool
+    """Late in most of the steps, rather than stalled in a few."""
 
 
 def common_steps(ranks: Sequence[TraceAnalysis]) -> list[list[Step]]:
@@ -80,9 +82,8 @@ def find(ranks: Sequence[TraceAnalysis]) -> Straggler | None:
     )
     steady = late_steps >= max(2, _STEADY_SHARE * len(own))
     stalled = part in _STALLS and excess[part] * len(own) >= _STALL_US
-    return (
-        Straggler(ranks[index], lag, late_steps, part, excess[part]) if steady or stalled else None
-    )
+    late = Straggler(ranks[index], lag, late_steps, part, excess[part], steady)
+    return late if steady or stalled else None
 
 
 def _mean(steps: Sequence[Step], part: Part) -> float:

@@ -20,6 +20,10 @@ _SLOWDOWNS = {
     "hardware": "Have the node's power supply and cooling checked.",
     "power": "Compare the power limit with its default: `nvidia-smi -q -d POWER`.",
 }
+_LARGER_BATCH = (
+    "There is room for a larger batch, which spreads each step's fixed costs over more work."
+)
+_BATCH_HELPS = ("launch", "sync", "host", "input", "communication", "healthy", "inconclusive")
 
 
 def remarks(past: Past) -> tuple[Remark, ...]:
@@ -27,9 +31,10 @@ def remarks(past: Past) -> tuple[Remark, ...]:
 
 
 def add(verdict: Verdict, remarks: Sequence[Remark]) -> Verdict:
-    """Each kind of remark is made once."""
+    """Each kind of remark is made once, and only where it would help."""
     for remark in remarks:
-        if remark.advice not in verdict.advice:
+        helps = remark.advice != _LARGER_BATCH or verdict.cause in _BATCH_HELPS
+        if helps and remark.advice not in verdict.advice:
             summary = sentences(verdict.summary, remark.summary)
             verdict = replace(
                 verdict, summary=summary, advice=sentences(verdict.advice, remark.advice)
@@ -64,5 +69,5 @@ def _batch(past: Past) -> Remark | None:
         return None
     return Remark(
         f"The GPU is {percent(busy)} busy, and its memory at most {percent(peak / total)} full.",
-        "There is room for a larger batch, which spreads each step's fixed costs over more work.",
+        _LARGER_BATCH,
     )

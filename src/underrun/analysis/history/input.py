@@ -1,16 +1,14 @@
 """Why the next batch is not ready: the loader's settings, and what its workers were doing."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from underrun.analysis.history import stacks
-from underrun.analysis.history.past import Past, busiest_line
+from underrun.analysis.history.past import Past, Reading, busiest_line
 from underrun.analysis.history.timed import Explanation
 from underrun.analysis.wording import percent, quoted, sentences
 from underrun.records.recording import Loader
-from underrun.records.samples import ProcessUsage
 from underrun.text import counted
 
 # Shares of the time beyond which workers count as held back by that.
@@ -52,14 +50,13 @@ def _no_workers(past: Past, loader: Loader) -> tuple[str, str]:
     # To keep up, workers together must load a batch in the time of the rest of a step.
     needed = math.ceil(waited_s / max(past.window_s - waited_s, waited_s / _MOST_WORKERS)) + 1
     cores = _rate(past, lambda usage: usage.cpu_seconds)
-    blocked = cores is not None and 1 - cores > _BLOCKED_SHARE * waited_s / past.window_s
+    queued = _rate(past, lambda usage: usage.runqueue_seconds) or 0.0
+    blocked = cores is not None and 1 - cores - queued > _BLOCKED_SHARE * waited_s / past.window_s
     pin = " and `pin_memory=True`" if past.process.gpus and not loader.pin_memory else ""
     return sentences(
         f"The DataLoader of {quoted(loader.dataset)} has too few workers: with `num_workers=0`, "
         "batches load on the training thread.",
-        "It gets little CPU meanwhile: it is blocked on I/O, or else short of a core."
-        if blocked
-        else None,
+        "It uses little CPU meanwhile: it is blocked on I/O or asleep." if blocked else None,
     ), sentences(
         f"Set `num_workers={min(needed, _MOST_WORKERS)}` or more, with "
         f"`persistent_workers=True`{pin}.",
@@ -119,14 +116,9 @@ def _workers(past: Past, loader: Loader) -> tuple[str, str]:
     )
 
 
-def _rate(past: Past, counter: Callable[[ProcessUsage], float | None]) -> float | None:
+def _rate(past: Past, counter: Reading) -> float | None:
     """How fast one of the process's counters rose from the start of the window."""
-    readings = [
-        (moment.at, value)
-        for moment in past.moments
-        if past.in_window(moment.at) and moment.usage
-        if (value := counter(moment.usage)) is not None
-    ]
+    readings = [reading for reading in past.readings(counter) if reading[0] >= past.start_s]
     if len(readings) < 2 or readings[-1][0] <= readings[0][0]:
         return None
     return max(readings[-1][1] - readings[0][1], 0) / (readings[-1][0] - readings[0][0])

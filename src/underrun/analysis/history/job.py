@@ -10,7 +10,7 @@ from underrun.analysis.history import gpus, hang
 from underrun.analysis.verdict import MAIN_SHARE
 from underrun.analysis.wording import sentences, took
 from underrun.records.analysis import TraceAnalysis
-from underrun.records.captures import Verdict
+from underrun.records.captures import Cause, Verdict
 from underrun.records.history import History, Stall
 from underrun.text import counted
 
@@ -19,9 +19,14 @@ _OVER_THE_OTHERS = 2
 _NO_FAULT = ("healthy", "inconclusive")
 
 
-def judge(ranks: Sequence[TraceAnalysis]) -> Verdict | None:
-    """`None` leaves it to the traces."""
-    return hang.judge(ranks) or _growth(ranks) or _straggler(ranks) or _shared(ranks)
+def judge(ranks: Sequence[TraceAnalysis], late_us: float | None) -> Verdict | None:
+    """`None` leaves it to the traces. `late_us` is a step's wait for a steady straggler in them."""
+    if verdict := hang.judge(ranks) or _growth(ranks) or _straggler(ranks):
+        return verdict
+    shared = _shared(ranks)
+    if shared and late_us and late_us > median_low(_lost_us(r, shared.cause) for r in ranks):
+        return None
+    return shared
 
 
 def with_remarks(verdict: Verdict, ranks: Sequence[TraceAnalysis]) -> Verdict:
@@ -100,6 +105,13 @@ def _shared(ranks: Sequence[TraceAnalysis]) -> Verdict | None:
     worst = max((rank for rank in decided if rank.verdict.cause == cause), key=_main_ratio)
     lead = f"The verdict is {cause} on {count} of {counted(len(ranks), 'rank')}. On {_name(worst)}:"
     return replace(worst.verdict, summary=f"{lead} {worst.verdict.summary}")
+
+
+def _lost_us(rank: TraceAnalysis, cause: Cause) -> float:
+    """In a step."""
+    if (history := rank.history) is None:
+        return 0.0
+    return history.step_us * sum(stall.ratio for stall in history.stalls if stall.cause == cause)
 
 
 def _name(rank: TraceAnalysis) -> str:

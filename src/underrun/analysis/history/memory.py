@@ -56,7 +56,7 @@ def _follows_evaluation(past: Past, growth: Growth) -> bool:
         if (
             used := moment.gpu_allocated_bytes
             if on_gpu
-            else moment.usage and moment.usage.resident_bytes
+            else moment.usage and moment.usage.private_bytes
         )
     ]
     evaluated = past.column("evaluation") > 0

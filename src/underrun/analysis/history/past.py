@@ -1,7 +1,7 @@
 """One process's steps and samples, split into the window to explain and the time before it."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,8 +13,10 @@ from underrun.analysis.history.stacks import Activity, Stack
 from underrun.analysis.intervals import Floats
 from underrun.records.captures import Capture, CapturedProcess, Cause
 from underrun.records.recording import Frame, GpuMoment, ProcessMoment, Recording, Surroundings
+from underrun.records.samples import ProcessUsage
 
 Mask = NDArray[np.bool_]
+Reading = Callable[[ProcessUsage], float | None]
 
 TIMED: dict[Cause, str] = {
     "input": "data", "gc": "gc", "checkpoint": "checkpoint", "compile": "compile",
@@ -114,6 +116,11 @@ class Past:
     @cached_property
     def moments(self) -> tuple[ProcessMoment, ...]:
         return self.surroundings.process_history.get(self.process.pid, ())
+
+    def readings(self, read: Reading) -> list[tuple[float, float]]:
+        """One figure of the process's usage wherever it is known, each after its time."""
+        values = ((m.at - self.epoch_s, read(m.usage)) for m in self.moments if m.usage)
+        return [(at_s, value) for at_s, value in values if value is not None]
 
     @cached_property
     def gpu_moments(self) -> list[GpuMoment]:

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from underrun.analysis import verdict
 from underrun.analysis.causes.host import ASK_FOR_STACKS
-from underrun.analysis.history import chart, gpus, hang, host, memory, stacks, stalls
+from underrun.analysis.history import chart, cpu, gpus, hang, host, memory, stacks, stalls
 from underrun.analysis.history.past import TIMED, Past
 from underrun.analysis.history.stalls import Stalls
 from underrun.analysis.wording import percent, sentences
 from underrun.records.analysis import Finding, TraceAnalysis
 from underrun.records.captures import Verdict
-from underrun.records.history import History, Stall
+from underrun.records.history import History, Remark, Stall
 from underrun.text import counted, duration
 
 # A stack sample cannot tell these from host code: each is time spent at some line.
@@ -31,13 +31,13 @@ def weigh(trace: TraceAnalysis, pasts: Sequence[Past]) -> TraceAnalysis:
     """`pasts` are windows to choose from, shortest first. `trace` may have no steps."""
     windows = [(past, stalls.find(past, bool(trace.step_count))) for past in reversed(pasts)]
     past, found = max(windows, key=lambda w: (w[1].grew, w[1].main.ratio if w[1].main else 0))
-    found = _without_lookalikes(found, trace, past)
+    found = _short_of_cpu(found, past) or _without_lookalikes(found, trace, past)
     on_a_gpu = trace.host_only or bool(past.process.gpus) or past.uses_cuda
     trace = _informed(replace(trace, host_only=on_a_gpu and not trace.gpu), past, found)
     hung = None if trace.step_count else hang.find(past)
     ending = hung[1] if hung else memory.find(past)
     judged = ending or _from_stalls(trace, past, found) or _from_doubt(trace, past)
-    remarks = () if ending else gpus.remarks(past)
+    remarks = () if ending else _remarks(judged or trace.verdict, past)
     history = History(
         past.process.pid,
         past.recording.step_count or None,
@@ -54,8 +54,23 @@ def weigh(trace: TraceAnalysis, pasts: Sequence[Past]) -> TraceAnalysis:
     return replace(trace, verdict=gpus.add(judged or trace.verdict, remarks), history=history)
 
 
+def _remarks(judged: Verdict, past: Past) -> tuple[Remark, ...]:
+    # Where the training thread waits for workers, what counts is whether they have cores.
+    starved = judged.cause == "input" and any(loader.workers for loader in past.recording.loaders)
+    short = None if starved else cpu.remark(past)
+    return (short, *gpus.remarks(past)) if short else gpus.remarks(past)
+
+
 def _traced_ratio(trace: TraceAnalysis) -> float:
     return trace.breakdown_us.get(trace.verdict.cause, 0) / (trace.window_us or 1)
+
+
+def _short_of_cpu(found: Stalls, past: Past) -> Stalls | None:
+    """Waiting for a core stretches every line and stall, so it comes before them."""
+    if (waiting := cpu.stall(past)) is None:
+        return None
+    timed = (stall for stall in found.found if stall.cause != "host")
+    return Stalls((waiting, *timed), True, past.spent)
 
 
 def _without_lookalikes(found: Stalls, trace: TraceAnalysis, past: Past) -> Stalls:
@@ -63,12 +78,27 @@ def _without_lookalikes(found: Stalls, trace: TraceAnalysis, past: Past) -> Stal
     stall = next((stall for stall in found.found if stall.cause == "host"), None)
     if stall is None or trace.verdict.cause not in _LIKE_HOST_CODE:
         return found
+    if trace.verdict.cause == "communication" and _waits_elsewhere(stall, trace, past):
+        return found
     steady = (found.spent["host"][past.window] > 0).mean() >= _STEADY_SHARE
     traced_s = trace.breakdown_us.get("host", 0) / trace.step_count / 1e6
     if not steady or traced_s >= past.step_s * stall.ratio / 2:
         return found
     rest = tuple(other for other in found.found if other is not stall)
     return Stalls(rest, found.grew and found.found[0] is not stall, past.spent)
+
+
+def _waits_elsewhere(stall: Stall, trace: TraceAnalysis, past: Past) -> bool:
+    """Whether the job waits for its peers inside its collectives, rather than at the stall's line.
+
+    Without a GPU, a trace takes any pause after a collective for a wait on its handle. A line
+    that does wait on one was in the samples before the slowdown too.
+    """
+    if trace.gpu or trace.host_only or past.uses_cuda or not past.usual_s:
+        return False
+    usual = past.samples_in(past.before)
+    at_the_line = sum(stacks.location(sample.frame) == stall.location for sample in usual)
+    return at_the_line <= sum(sample.activity == "collective" for sample in usual)
 
 
 def _informed(trace: TraceAnalysis, past: Past, found: Stalls) -> TraceAnalysis:
