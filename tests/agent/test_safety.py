@@ -72,10 +72,7 @@ def test_collectives_may_be_in_flight_and_only_ranks_register(daemon):
     aligned = 0
     for _ in range(6):
         capture = daemon.capture()
-        assert [(p["rank"], p["steps"]) for p in capture["processes"]] in (
-            [(0, 5), (1, 5)],
-            [(1, 5), (0, 5)],
-        )
+        assert [(p["rank"], p["steps"]) for p in capture["processes"]] == [(0, 5), (1, 5)]
         aligned += len({p["first_step"] for p in capture["processes"]}) == 1
     assert aligned >= 4  # On a loaded machine a rank can be late, which its note then says.
     assert len(daemon.processes()) == 2

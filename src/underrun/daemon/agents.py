@@ -61,7 +61,10 @@ def _take_report(state: State, process: Process, report: Report) -> None:
     samples, seconds = report.progress.samples, report.progress.step_seconds - before.step_seconds
     if samples is not None and before.samples is not None and seconds > 0:
         process.samples_per_second = (samples - before.samples) / seconds
+    rank_is_new = report.rank != process.report.rank
     process.report, process.reported_at = report, now
+    if rank_is_new:
+        state.registry.jobs[process.job.id].processes.sort(key=lambda p: p.report.rank or 0)
     state.node.match_gpus(process, report)
     if gpus := [gpu.uuid for uuid in process.gpus if (gpu := state.node.gpu(uuid))]:
         holders = state.tenants.holders
