@@ -17,7 +17,8 @@ _RETAINED_GRAPH = (
 )
 _KEPT_TENSORS = (
     "Look for a list, a cache or a running total that keeps tensors: `total += loss` retains each "
-    "step's graph, and `total += loss.item()` does not."
+    "step's graph, and `total += loss.item()` does not. A loss that is kept from validation with "
+    "gradients on retains its graph too."
 )
 _WORKERS = (
     "DataLoader workers also copy, bit by bit, the Python lists and dicts of a Dataset: keep "
