@@ -22,8 +22,8 @@ from support import wait_until
 from training import TRAINER, wait_for_job
 
 HOUR, DAY = 3600, 86400
-OFFSETS_S = (40 * DAY, -HOUR, 0, 120, -120, HOUR, -3650 * DAY, 0, 3650 * DAY, 0)
-"""The first is beyond retention's 30 days."""
+OFFSETS_S = (40 * DAY, -HOUR, 0, 120, -120, HOUR, 3650 * DAY, 0, -3650 * DAY, 0)
+"""The first is beyond retention's 30 days. The deep past comes last, as its captures expire."""
 TRIGGERS = {"hang": {"for": "1m"}, "low_utilization": {"for": "2s"}}
 
 
