@@ -109,3 +109,11 @@ def test_a_routine_sign_does_not_hide_a_real_pass(job):
     job.recorder.see_sign_of_evaluation("frozen layer")
     job.fetch(job.validation, 10, with_grad=False)
     assert job.step()["evaluation"] == 10
+
+
+@pytest.mark.parametrize(("steps_apart", "evaluation_s"), [(5, 0), (9, 2)])
+def test_passes_a_few_steps_apart_are_part_of_training(job, steps_apart, evaluation_s):
+    for _ in range(2):
+        job.fetch(job.validation, 2, with_grad=False)
+        rows = [job.step() for _ in range(steps_apart)]
+    assert rows[0]["evaluation"] == evaluation_s

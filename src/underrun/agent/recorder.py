@@ -20,7 +20,8 @@ CAPACITY = 65_536
 """Steps kept: over two minutes of the shortest steps that we expect, in 4.5 MiB."""
 MAX_LOADERS = 16
 MAX_SIGNS = 4096
-ROUTINE_WITHIN_S = 1.5
+ROUTINE_WITHIN_STEPS = 8
+"""Steps and not seconds, so that a job's passes count the same way whatever its pace."""
 
 DATA, GC, CHECKPOINT, COMPILE, EVALUATION = range(len(PHASES))
 RESTART, LOADER = len(PHASES), len(PHASES) + 1
@@ -67,7 +68,7 @@ class Recorder:
         self._rows = bytearray()
         self._spent = _NOTHING_SPENT[:]
         self._charged_s = self._ours_s = self._longest_wait_s = 0.0
-        self._signs: dict[object, tuple[int, float, bool]] = {}
+        self._signs: dict[object, tuple[int, bool]] = {}
         self._has_been_fed = False
 
     def end_step(self) -> None:
@@ -153,13 +154,12 @@ class Recorder:
 
     def see_sign_of_evaluation(self, source: object) -> None:
         """A sign that keeps coming from one source, like a GAN's `eval()`, is part of training."""
-        step, at, routine = self._signs.get(source, (-2, float("-inf"), False))
+        step, routine = self._signs.get(source, (-ROUTINE_WITHIN_STEPS, False))
         if step < self.steps:
-            now = perf_counter()
-            routine = step == self.steps - 1 or now - at < ROUTINE_WITHIN_S
+            routine = self.steps - step <= ROUTINE_WITHIN_STEPS
             if len(self._signs) > MAX_SIGNS:
                 self._signs.clear()
-            self._signs[source] = self.steps, now, routine
+            self._signs[source] = self.steps, routine
         if not routine and self.steps > 1 and self.evaluating_since is None:
             self.evaluating_since, self.feeder = self.mark(), None
 
