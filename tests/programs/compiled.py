@@ -35,7 +35,7 @@ profiled = []
 late_comer = torch.compile(lambda batch: loop.model[0](batch), backend=backend)
 limit = int(sys.argv[2]) if len(sys.argv) > 2 else None
 if sys.argv[1] == "model":
-    network = torch.compile(Frozen(), backend=backend, fullgraph=True)
+    network = torch.compile(Frozen(), backend=backend, fullgraph=torch.__version__ >= "2.5")
     network.parameters = loop.model.parameters
     loop.train(stall_once, network=network, limit=limit)
 else:
