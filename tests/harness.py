@@ -39,10 +39,11 @@ class Program:
 
     def __init__(self, command, log, env=None, **options):
         self._log = Path(log)
+        variables = {**os.environ, **(env or {})}  # `None` unsets one.
         with self._log.open("a") as output:
             self.process = subprocess.Popen(
                 list(map(str, command)),
-                env={**os.environ, **{k: str(v) for k, v in (env or {}).items()}},
+                env={name: str(value) for name, value in variables.items() if value is not None},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -27,7 +27,6 @@ class Hooks:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._step_hook_added = False
-        self._graph_being_captured: object = None
         self._graphs_with_a_step: weakref.WeakSet[object] = weakref.WeakSet()
         self._unwrap_module_call: Callable[[], None] | None = None
         self._compiling = threading.RLock()
@@ -113,28 +112,27 @@ class Hooks:
         if self._step_hook_added:
             return
         self._step_hook_added = True
-        agent = self._agent
-
-        def after_step(optimizer: object, _args: object, _kwargs: object) -> None:
-            if self._graph_being_captured is not None and cuda.capturing_a_graph():
-                self._graphs_with_a_step.add(self._graph_being_captured)
-            else:
-                agent.stepped(id(optimizer))
-
         register = sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook
-        register(torch.compiler.disable(after_step))
+        register(torch.compiler.disable(self._agent.stepped))
 
     def _capturing_graph(self, original: Function, graph: Any, /, *a: Any, **kw: Any) -> Any:
         self._tracer.guards.uses_cuda_graphs = True
         self._tracer.stand_down("the job began to capture a CUDA graph")
-        self._graph_being_captured = graph
+        held = weakref.ref(graph)  # The job may want its memory back.
+
+        def takes_the_step() -> bool:
+            if capturing := cuda.capturing_a_graph():
+                self._graphs_with_a_step.add(held())
+            return capturing
+
+        self._agent.graph_takes_the_step = takes_the_step
         return original(graph, *a, **kw)
 
     def _replaying_graph(self, original: Function, graph: Any, /) -> Any:
         """A graph that holds the optimizer's step runs no hook, so its replay counts as one."""
         result = original(graph)
         if self._graphs_with_a_step and graph in self._graphs_with_a_step:
-            self._agent.stepped(id(graph))
+            self._agent.stepped(graph)
         return result
 
     def _watch_process_group(self, c10d: ModuleType) -> None:

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.compiler import is_compiling  # True only while dynamo reads a wrapper.
+from torch.compiler import is_dynamo_compiling as is_compiling  # While it reads a wrapper.
 from torch.utils.data import dataloader
 
 from ..protocol import PHASES

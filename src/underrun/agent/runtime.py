@@ -7,6 +7,7 @@ import contextlib
 import numbers
 import os
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from . import imports
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from .hooks import Hooks
     from .tracer import Tracer
 
-_EXPLICIT = -1
+_EXPLICIT = object()
 _MAX_OPTIMIZERS = 10_000
 
 
@@ -25,6 +26,8 @@ class Agent:
     def __init__(self) -> None:
         self.hooks: Hooks | None = None
         self.tracer: Tracer | None = None
+        self.graph_takes_the_step: Callable[[], bool] | None = None
+        """Whether a step is only being captured into a CUDA graph, and not run."""
         self._inherited: list[object] = []
         self._reset()
 
@@ -58,10 +61,13 @@ class Agent:
             with contextlib.suppress(RuntimeError):  # The job is at its limit of threads.
                 self._link.start()
 
-    def stepped(self, optimizer: int) -> None:
-        """Counts one optimizer: the first, until another steps twice without it."""
+    def stepped(self, source: object, _args: object = None, _kwargs: object = None) -> None:
+        """The step hook. Counts one optimizer: the first, until another steps twice without it."""
+        if self.graph_takes_the_step is not None and self.graph_takes_the_step():
+            return
+        optimizer = id(source)
         if optimizer != self._counted:
-            if self._counted == _EXPLICIT:
+            if self._counted == id(_EXPLICIT):
                 return
             new = optimizer not in self._uncounted and len(self._uncounted) < _MAX_OPTIMIZERS
             if self._counted is not None and new:
@@ -84,7 +90,7 @@ class Agent:
             # Raising would end the job, and reading a tensor would wait for the GPU.
             imports.failures.append(f"samples must be an int, not a {type(samples).__name__}")
             print(f"underrun.step: {imports.failures[0]}; it is ignored", file=sys.stderr)
-        self._counted = _EXPLICIT
+        self._counted = id(_EXPLICIT)
         self.stepped(_EXPLICIT)
 
     def do_chores(self) -> None:

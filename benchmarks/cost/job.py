@@ -1,0 +1,119 @@
+"""The jobs that the agent's cost is measured on."""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+
+EVENTS_PER_LAYER = 57
+"""Of a Linear and a ReLU, forward and backward, with SGD. The benchmark prints the true count."""
+
+
+def events(count):
+    """Trains for ever with about so many events a step. SIGUSR1 makes it sleep in each."""
+    slow = []
+    signal.signal(signal.SIGUSR1, lambda *_: slow.append(True))
+    pairs = [
+        (torch.nn.Linear(8, 8), torch.nn.ReLU()) for _ in range(int(count) // EVENTS_PER_LAYER)
+    ]
+    model = torch.nn.Sequential(*itertools.chain(*pairs))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    while True:
+        optimizer.zero_grad()
+        model(torch.ones(4, 8)).sum().backward()
+        optimizer.step()
+        time.sleep(0.2 if slow else 0.02)
+
+
+class Idle(torch.optim.Optimizer):
+    def step(self):
+        pass
+
+
+def fastest_us(step):
+    """The fastest run of 50 steps in four seconds, which other load on the machine spares."""
+    best, deadline = float("inf"), time.monotonic() + 4
+    while time.monotonic() < deadline:
+        began = time.perf_counter()
+        for _ in range(50):
+            step()
+        best = min(best, time.perf_counter() - began)
+    return best / 50 * 1e6
+
+
+def overhead(tool, kind, output):
+    """Times a step before and after the tool is switched on."""
+    model = torch.nn.Linear(1, 1)
+    optimizer = (
+        torch.optim.SGD(model.parameters(), lr=0)
+        if kind == "full"
+        else Idle(model.parameters(), {})
+    )
+    batches = iter(DataLoader(range(10**9), batch_size=None, collate_fn=lambda _: ones))
+    ones = torch.ones(1)
+
+    def full():
+        optimizer.zero_grad()
+        model(next(batches)).backward()
+        optimizer.step()
+
+    step = {
+        "full": full,
+        "step": lambda: optimizer.step(),
+        "fetch": lambda: (next(batches), optimizer.step()),
+    }[kind]
+    # A process's first thread slows its every lock and malloc, and any job on a GPU has several.
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    before = fastest_us(step)
+    with contextlib.ExitStack() as stack:
+        after = fastest_us(switch_on(tool, model, step, stack))
+        result = {"before_us": before, "added_us": after - before}
+        if tool == "underrun" and kind == "full":
+            result["thread_share"] = agent_thread_share(step)
+        Path(output).write_text(json.dumps(result))
+        os._exit(0)  # The peers' closing reports are not under test.
+
+
+def switch_on(tool, model, step, stack):
+    if tool == "underrun":
+        import underrun
+
+        underrun.register()
+    elif tool == "gpuprof":
+        import gpuprof
+
+        stack.enter_context(gpuprof.profile("cost"))
+    elif tool == "traceml":
+        import traceml_ai as traceml
+
+        traceml.init(mode="auto")
+
+        def traced():
+            with traceml.trace_step(model):
+                step()
+
+        return traced
+    return step
+
+
+def agent_thread_share(step):
+    """Of a core, at 100 steps a second."""
+    thread = next(thread for thread in threading.enumerate() if thread.name == "underrun")
+    clock = time.pthread_getcpuclockid(thread.ident)
+    for seconds in (3, 20):  # The first round lets it catch up with the fast steps.
+        cpu, began = time.clock_gettime(clock), time.monotonic()
+        while time.monotonic() - began < seconds:
+            step()
+            time.sleep(0.01)
+    return (time.clock_gettime(clock) - cpu) / (time.monotonic() - began)
+
+
+globals()[sys.argv[1]](*sys.argv[2:])
