@@ -1,4 +1,4 @@
-"""What the agent adds to a step, what a capture takes from a job, and how soon its verdict comes."""
+"""What the agent adds to a step, what a capture takes from a job, and how soon a verdict comes."""
 
 import json
 import signal
