@@ -75,7 +75,8 @@ def _decode(path: Path, kind: type[T]) -> T:
 
 def _flaw(recording: Recording) -> str | None:
     r = recording
-    stacks = [item.stack for item in (*r.threads, *r.loaders)] + [s.stack for s in r.samples]
+    stacks = [thread.stack for thread in r.threads] + [loader.stack for loader in r.loaders]
+    stacks += [sample.stack for sample in r.samples]
     if not all(0 <= index < len(r.stacks) for index in (*stacks, *r.sites.values())):
         return "it refers to a stack that it does not hold"
     if not all(0 <= index < len(r.frames) for stack in r.stacks for index in stack):

@@ -76,7 +76,8 @@ class Past:
         self.usual_s = float(self.duration[self.before].mean()) if self.before.any() else None
 
     def column(self, name: str) -> Floats:
-        return np.maximum(self._rows[name].astype(float), 0)
+        values: Floats = np.maximum(self._rows[name].astype(float), 0)
+        return values
 
     def stack(self, index: int) -> Stack:
         return tuple(self.recording.frames[frame] for frame in self.recording.stacks[index])
