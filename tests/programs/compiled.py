@@ -25,13 +25,16 @@ class Frozen(torch.nn.Module):
 def stall_once(_):
     """An overdue step makes the agent watch module calls."""
     profiled.append(loop.is_profiled())
+    total = counters["frames"]["total"]
+    if "stop" not in loop.flags:  # Dynamo may have counted the signal's handler.
+        frames.append(total)
     if profiled[-1] and sum(profiled) == 2:
         time.sleep(1)
     if sum(profiled) >= 2 or limit:
         late_comer(torch.ones(16))  # Is first compiled while that step is overdue.
 
 
-profiled = []
+profiled, frames = [], []
 late_comer = torch.compile(lambda batch: loop.model[0](batch), backend=backend)
 limit = int(sys.argv[2]) if len(sys.argv) > 2 else None
 if sys.argv[1] == "model":
@@ -41,4 +44,4 @@ if sys.argv[1] == "model":
 else:
     loop.learn = torch.compile(loop.learn, backend=backend)
     loop.train(stall_once, limit=limit)
-print("graphs", len(graphs), "frames", counters["frames"]["total"])
+print("graphs", len(graphs), "frames", frames[-1])

@@ -48,7 +48,8 @@ def run(short, seed):
                 hold_deaf_and_mute(daemon, held, stored)
             capture = daemon.capture(job.pid)
             assert capture["state"] == "done", capture["reason"]
-            assert stalled.result()["state"] == "failed"
+            # It fails, or with py-spy on the PATH it has stacks. Half a trace is never kept.
+            assert not any("trace" in gift["files"] for gift in stalled.result()["processes"])
             grown_mib = private_mib(daemon.program.pid) - before_mib
             show("peers that never read or never speak", f"{4 * crowd}, for {grown_mib:.0f} MiB")
             assert grown_mib < MAX_MIB_PER_PEER * 4 * crowd

@@ -8,6 +8,8 @@ from types import CodeType, FrameType, FunctionType
 
 import torch
 
+from .patching import Function
+
 
 def hide_agent() -> None:
     """Dynamo skips torch's own functions when a compiled function calls them, but not ours."""
@@ -18,6 +20,20 @@ def hide_agent() -> None:
         elif hasattr(frames, "set_code_exec_strategy"):
             skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
             frames.set_code_exec_strategy(code, skip)
+
+
+def opaque(function: Function) -> Function:
+    """Like `torch.compiler.disable`, but at no cost, for a function that calls only the agent.
+
+    Dynamo knows a disabled function by a mark. Where it does not, this is `disable` itself.
+    """
+    disabled: Function = torch.compiler.disable(function)
+    frames = torch._C._dynamo.eval_frame
+    hidden = hasattr(frames, "skip_code") or hasattr(frames, "set_code_exec_strategy")
+    if not (hidden and hasattr(disabled, "_torchdynamo_disable")):
+        return disabled
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
+    return function
 
 
 def in_an_operator() -> bool:

@@ -112,8 +112,16 @@ class Hooks:
         if self._step_hook_added:
             return
         self._step_hook_added = True
+        agent, stepped = self._agent, torch.compiler.disable(self._agent.stepped)
+
+        def after_step(optimizer: object, _args: object, _kwargs: object) -> None:
+            if id(optimizer) == agent.only_to_time:
+                agent.recorder.end_step()
+            else:
+                stepped(optimizer)
+
         register = sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook
-        register(torch.compiler.disable(self._agent.stepped))
+        register(dynamo.opaque(after_step))
 
     def _capturing_graph(self, original: Function, graph: Any, /, *a: Any, **kw: Any) -> Any:
         self._tracer.guards.uses_cuda_graphs = True
@@ -126,6 +134,7 @@ class Hooks:
             return capturing
 
         self._agent.graph_takes_the_step = takes_the_step
+        self._agent.wake()
         return original(graph, *a, **kw)
 
     def _replaying_graph(self, original: Function, graph: Any, /) -> Any:

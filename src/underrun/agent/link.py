@@ -79,6 +79,7 @@ class Link(threading.Thread):
         if perf_counter() >= self._report_at:
             self._report_at = perf_counter() + REPORT_PERIOD_S
             self._agent.chores_due = True
+            self._agent.wake()
             self._report()
         if hooks := self._agent.hooks:
             hooks.watch_overdue_step()
@@ -131,6 +132,7 @@ class Link(threading.Thread):
                 capture.finish("no trace, as the process does not use torch")
             else:
                 self._agent.tracer.begin(capture)
+                self._agent.wake()
 
     def _tend(self, capture: Capture) -> None:
         now, request = perf_counter(), capture.request

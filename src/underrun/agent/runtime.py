@@ -37,6 +37,8 @@ class Agent:
         """`rank` and `world_size`, once they are known."""
         self.usage: dict[str, Any] = {}
         self.chores_due = True
+        self.only_to_time: int | None = None
+        """The id of the counted optimizer, while its steps call for nothing but timing."""
         self._link: Link | None = None
         self._counted: int | None = None
         self._uncounted: set[int] = set()
@@ -61,8 +63,13 @@ class Agent:
             with contextlib.suppress(RuntimeError):  # The job is at its limit of threads.
                 self._link.start()
 
-    def stepped(self, source: object, _args: object = None, _kwargs: object = None) -> None:
-        """The step hook. Counts one optimizer: the first, until another steps twice without it."""
+    def wake(self) -> None:
+        """Has the next step look for work. Call it after that work has been set out."""
+        self.only_to_time = None
+
+    def stepped(self, source: object) -> None:
+        """Counts one optimizer: the first, until another steps twice without it."""
+        self.only_to_time = None
         if self.graph_takes_the_step is not None and self.graph_takes_the_step():
             return
         optimizer = id(source)
@@ -77,10 +84,13 @@ class Agent:
         if self._uncounted:
             self._uncounted.clear()
         self.recorder.end_step()
+        # Set before the checks below, so that no `wake` can slip between.
+        self.only_to_time = optimizer if self.graph_takes_the_step is None else None
         if self.chores_due:
             self.do_chores()
         tracer = self.tracer
         if tracer is not None and tracer.script is not None:
+            self.only_to_time = None
             tracer.at_step()
 
     def step(self, samples: object) -> None:
