@@ -33,7 +33,7 @@ class Job:
 
     def collect(self, seconds):
         self.now += seconds
-        module.gc_pauses_s.append(seconds)
+        module.gc_total_s[0] += seconds
 
     def step(self):
         self.fetch(self.training)
@@ -93,13 +93,14 @@ def test_accumulating_over_many_batches_of_two_loaders_is_training(job):
 @given(st.integers(0, 40), st.integers(-5, 50), st.integers(0, 10))
 def test_the_ring_gives_back_the_steps_that_it_still_holds(extra, first, short_by):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, "CAPACITY", 8)
+        patch.setattr(module, "BATCH", 4)
+        patch.setattr(module, "BATCHES", 3)
         job = Job(patch)
         for _ in range(extra):
             job.step()
         steps, last = job.recorder.steps, job.recorder.steps - short_by
         ends = [row[0] for row in ROW.iter_unpack(job.recorder.rows(first, last))]
-    assert ends == [1.25 * n for n in range(max(first, 2, steps - 6), last + 1)]
+    assert ends == [1.25 * n for n in range(max(first, 2, steps - 7), last + 1)]
 
 
 def test_a_routine_sign_does_not_hide_a_real_pass(job):

@@ -156,6 +156,16 @@ def unpickled_optimizer():
         optimizer.step()
 
 
+def scripted_save():
+    def dump(x: torch.Tensor, debug: bool):
+        if debug:
+            torch.save(x, "debug.pt")
+        return x
+
+    scripted = torch.jit.script(dump)
+    loop.train(lambda _: scripted(torch.ones(1), False))
+
+
 def exits():
     when_profiled(lambda: sys.exit(loop.EXIT_STATUS), skip=3)
 

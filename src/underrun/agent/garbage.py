@@ -10,17 +10,18 @@ import operator
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate, repeat
 from time import perf_counter
 from typing import Any
 
 Callback = Callable[[str, object], object]
 
 
-def timer(pauses_s: deque[float]) -> Callback:
-    """Appends the length of each collection."""
+def timer(total_s: list[float]) -> Callback:
+    """Keeps the time of all collections in `total_s[0]`."""
     clock, began = calls(perf_counter), deque([perf_counter()], maxlen=1)
-    lengths = map(operator.sub, clock, calls(partial(began.__getitem__, 0)))
-    return callback(map(began.append, clock), map(pauses_s.append, lengths))
+    totals = accumulate(map(operator.sub, clock, calls(partial(began.__getitem__, 0))))
+    return callback(map(began.append, clock), map(total_s.__setitem__, repeat(0), totals))
 
 
 def callback(at_start: Iterator[object], at_stop: Iterator[object]) -> Callback:

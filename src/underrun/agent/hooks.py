@@ -115,7 +115,7 @@ class Hooks:
         agent, stepped = self._agent, torch.compiler.disable(self._agent.stepped)
 
         def after_step(optimizer: object, _args: object, _kwargs: object) -> None:
-            if id(optimizer) == agent.only_to_time:
+            if optimizer is agent.only_to_time():
                 agent.recorder.end_step()
             else:
                 stepped(optimizer)

@@ -183,7 +183,11 @@ def name_ranges(trace: bytes, names: list[str]) -> bytes:
 
 @contextlib.contextmanager
 def _cupti_teardown(wanted: bool) -> Iterator[None]:
-    """Left attached, CUPTI slows every later launch. The job's own setting is respected."""
+    """Left attached, CUPTI slows every later launch. The job's own setting is respected.
+
+    Kineto reads the variable again after the teardown. Finding it gone, it subscribes to CUPTI's
+    callbacks at once instead of at the next trace, and `tests/gpu` shows that launches recover.
+    """
     ours = "TEARDOWN_CUPTI" not in os.environ
     if ours:
         os.putenv("TEARDOWN_CUPTI", "1" if wanted and cuda.version() >= (12, 6) else "0")

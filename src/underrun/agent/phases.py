@@ -18,7 +18,7 @@ from ..protocol import PHASES
 from . import garbage, stacks
 from .imports import when_imported
 from .patching import Function, wrap
-from .recorder import CHECKPOINT, COMPILE, MAX_LOADERS, Loader, Recorder, gc_pauses_s
+from .recorder import CHECKPOINT, COMPILE, MAX_LOADERS, Loader, Recorder, gc_total_s
 
 if TYPE_CHECKING:
     from .runtime import Agent
@@ -34,7 +34,9 @@ _TIMED = (
 
 
 def install(agent: Agent) -> None:
-    gc.callbacks.append(garbage.timer(gc_pauses_s))
+    gc.callbacks.append(garbage.timer(gc_total_s))
+    _watch_evaluation(agent)
+    _watch_loaders(agent)
     patched_by_the_job = torch.save is not torch.serialization.save
     for module, function, phase in _TIMED:
         around = functools.partial(_timed, agent, phase)
@@ -43,8 +45,9 @@ def install(agent: Agent) -> None:
         wrap(torch, "save", functools.partial(_timed, agent, CHECKPOINT))
     else:
         torch.save = torch.serialization.save  # Pickle looks for it under that name.
-    _watch_evaluation(agent)
-    _watch_loaders(agent)
+        # TorchScript knows `save` by its `id`, and would otherwise try to compile the wrapper.
+        torch.jit._builtins._builtin_ops.append((torch.save, "aten::save"))  # Keeps it alive.
+        torch.jit._builtins._register_builtin(torch.save, "aten::save")
 
 
 def _timed(agent: Agent, phase: int, original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -85,13 +88,14 @@ def _watch_loaders(agent: Agent) -> None:
         recorder = agent.recorder
         if is_compiling() or get_ident() != recorder.thread:
             return fetch(iterator)
-        loader = recorder.loaders.get(id(iterator._dataset)) or _loader(
-            recorder, iterator._dataset, iterator._num_workers, iterator._pin_memory
-        )
+        loader = iterator._underrun_loader
         if loader is not recorder.feeder or not is_grad_enabled():
+            loader = iterator._underrun_loader = _loader(
+                recorder, iterator._dataset, iterator._num_workers, iterator._pin_memory
+            )
             recorder.turn_to(loader, is_grad_enabled())
             _between_steps(agent)
-        elif agent.tracer and agent.tracer.session:
+        elif agent.tracer is not None and agent.tracer.session is not None:
             _between_steps(agent)
         loader.batches += 1
         return recorder.wait_for(loader, fetch, iterator, not iterator._num_yielded)
@@ -108,6 +112,7 @@ def _watch_loaders(agent: Agent) -> None:
         _between_steps(agent)
         return recorder.wait_for(loader, original, source, True)
 
+    dataloader._BaseDataLoaderIter._underrun_loader = object()  # Until its first fetch.
     dataloader._BaseDataLoaderIter.__next__ = fetching
     wrap(dataloader.DataLoader, "__iter__", starting_epoch)
 

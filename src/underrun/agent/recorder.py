@@ -1,14 +1,16 @@
 """The flight recorder: each step's time and what it went to, in fixed memory.
 
 The training thread writes and the link's thread reads. Nothing here touches torch or the GPU.
+
+A job's own work leaves our code cold in the processor, where it runs several times more slowly
+than in a loop. So what runs in every step keeps to plain bytecode, and rows are packed in batches.
 """
 
 from __future__ import annotations
 
 import struct
-from collections import deque
 from collections.abc import Callable
-from threading import get_ident
+from itertools import starmap
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -16,25 +18,23 @@ from ..protocol import PHASES, STEP_COLUMNS
 from .stacks import Stack
 
 ROW = struct.Struct(f"<{len(STEP_COLUMNS)}d")
-CAPACITY = 65_536
-"""Steps kept: over two minutes of the shortest steps that we expect, in 4.5 MiB."""
+BATCH, BATCHES = 128, 512
+"""The steps kept are over two minutes of the shortest that we expect, in 4.5 MiB."""
 MAX_LOADERS = 16
 MAX_SIGNS = 4096
 ROUTINE_WITHIN_STEPS = 8
 """Steps and not seconds, so that a job's passes count the same way whatever its pace."""
 
 DATA, GC, CHECKPOINT, COMPILE, EVALUATION = range(len(PHASES))
-RESTART, LOADER = len(PHASES), len(PHASES) + 1
-_NOTHING_SPENT = [0.0] * LOADER + [-1.0]
-_pack, _ROW_BYTES = ROW.pack_into, ROW.size
 
 S = TypeVar("S")
 T = TypeVar("T")
-Mark = tuple[float, float]
-"""An instant, and all the time that had been charged to phases by then."""
+Mark = float
+"""An instant on a clock that stands still for whatever has been charged to a phase."""
+Batch = list[tuple[float, ...]]
 
-gc_pauses_s: deque[float] = deque(maxlen=CAPACITY)
-"""Not yet charged. A collection on any thread holds the GIL, and so the training thread."""
+gc_total_s = [0.0]
+"""A collection on any thread holds the GIL, and so the training thread."""
 
 
 class Loader:
@@ -65,9 +65,13 @@ class Recorder:
         """The loader that is feeding training, outside evaluation passes."""
         self.sites: dict[str, Stack] = {}
         """Where the job last saved a checkpoint, and last compiled."""
-        self._rows = bytearray()
-        self._spent = _NOTHING_SPENT[:]
-        self._charged_s = self._ours_s = self._longest_wait_s = 0.0
+        self._batch: Batch = []
+        self._ring: list[Batch | bytes] = [self._batch] + [b""] * (BATCHES - 1)
+        self._pack_at = BATCH
+        self._spent = [0.0] * len(PHASES)
+        self._slowest_loader = -1
+        self._gc_before_s = gc_total_s[0]
+        self._charged_s = self._left_out_s = self._restart_s = self._longest_wait_s = 0.0
         self._signs: dict[object, tuple[int, bool]] = {}
         self._has_been_fed = False
 
@@ -75,40 +79,36 @@ class Recorder:
         """Several threads may call this at once, which costs accuracy and nothing more."""
         if self.evaluating_since is not None:
             self._end_evaluation()
-        if gc_pauses_s:
-            self._charge_collections()
-        spent, self._spent = self._spent, _NOTHING_SPENT[:]
-        now = perf_counter()
-        duration = now - self.step_ended_at - spent[EVALUATION] - self._ours_s
-        self.step_ended_at = now
-        if self.steps:
-            offset = (self.steps - 1) % CAPACITY * _ROW_BYTES
-            _pack(self._rows, offset, now, duration if duration > 0 else 0.0, *spent)
-        else:  # The first step has no known start.
-            self._rows = bytearray(CAPACITY * _ROW_BYTES)
-        self.thread = get_ident()
-        self._longest_wait_s = self._ours_s = 0.0
+        now, gc_s, spent = perf_counter(), gc_total_s[0], self._spent
+        duration = now - self.step_ended_at - self._left_out_s
+        row = (
+            now, duration if duration > 0.0 else 0.0, spent[DATA], gc_s - self._gc_before_s,
+            spent[CHECKPOINT], spent[COMPILE], spent[EVALUATION], self._restart_s,
+            self._slowest_loader,
+        )  # fmt: skip
         self.steps += 1
+        self._batch.append(row)
+        self.step_ended_at, self._gc_before_s, self._slowest_loader = now, gc_s, -1
+        spent[DATA] = spent[CHECKPOINT] = spent[COMPILE] = spent[EVALUATION] = 0.0
+        self._left_out_s = self._restart_s = self._longest_wait_s = 0.0
+        if self.steps >= self._pack_at:
+            self._pack_batch()
 
     def mark(self) -> Mark:
-        if gc_pauses_s:
-            self._charge_collections()
-        return perf_counter(), self._charged_s
+        return perf_counter() - self._charged_s - gc_total_s[0]
 
     def charge(self, phase: int | None, since: Mark) -> float:
         """Charges the time since a mark that no other phase has taken, and returns it.
 
         With no phase it is the agent's own time, which is left out of the step.
         """
-        if gc_pauses_s:
-            self._charge_collections()
-        own_s = perf_counter() - since[0] - (self._charged_s - since[1])
+        own_s = self.mark() - since
         if own_s <= 0:
             return 0.0
         self._charged_s += own_s
-        if phase is None:
-            self._ours_s += own_s
-        else:
+        if phase is None or phase == EVALUATION:
+            self._left_out_s += own_s
+        if phase is not None:
             self._spent[phase] += own_s
         return own_s
 
@@ -129,28 +129,23 @@ class Recorder:
     def wait_for(self, loader: Loader, fetch: Callable[[S], T], source: S, restart: bool) -> T:
         """Times a fetch. This is `mark` and `charge` spelt out, as it runs in every step."""
         loader.last_step, outer = self.steps, self.phase
-        if outer == DATA:
+        if outer is DATA:
             return fetch(source)
-        if gc_pauses_s:
-            self._charge_collections()
-        self.phase, free_s = DATA, perf_counter() - self._charged_s
+        self.phase, began = DATA, perf_counter() - self._charged_s - gc_total_s[0]
         try:
             return fetch(source)
         finally:
             self.phase = outer
-            if gc_pauses_s:
-                self._charge_collections()
             now = self.progressed_at = perf_counter()
-            wait_s = now - self._charged_s - free_s
-            if wait_s > 0 and self.evaluating_since is None:
-                spent = self._spent
-                spent[DATA] += wait_s
+            wait_s = now - self._charged_s - gc_total_s[0] - began
+            if wait_s > 0.0 and self.evaluating_since is None:
+                self._spent[DATA] += wait_s
                 self._charged_s += wait_s
                 loader.wait_s += wait_s
                 if restart:
-                    spent[RESTART] += wait_s
+                    self._restart_s += wait_s
                 if wait_s > self._longest_wait_s:
-                    self._longest_wait_s, spent[LOADER] = wait_s, loader.index
+                    self._longest_wait_s, self._slowest_loader = wait_s, loader.index
 
     def see_sign_of_evaluation(self, source: object) -> None:
         """A sign that keeps coming from one source, like a GAN's `eval()`, is part of training."""
@@ -168,23 +163,23 @@ class Recorder:
         if since is not None:
             self.charge(EVALUATION, since)
 
-    def _charge_collections(self) -> None:
-        try:
-            while gc_pauses_s:
-                pause_s = gc_pauses_s.popleft()
-                self._spent[GC] += pause_s
-                self._charged_s += pause_s
-        except IndexError:  # Another thread took the last.
-            pass
+    def _pack_batch(self) -> None:
+        """Readers need no lock, as a place in the ring only gains rows or changes their form."""
+        if self.steps >= self._pack_at:  # Else another thread has just done it.
+            full, number = self._batch, self._pack_at // BATCH
+            self._pack_at += BATCH
+            self._batch = self._ring[number % BATCHES] = full[BATCH:]
+            self._ring[(number - 1) % BATCHES] = _packed(full)
 
     def rows(self, first: int, last: int) -> bytes:
         """The packed rows of steps `first` to `last`, counted from 1, as far as they are kept."""
-        first = max(first, 2, self.steps - CAPACITY + 2)
+        first = max(first, 2, self.steps - BATCH * (BATCHES - 1) + 1)  # Step 1 has no known start.
         if first > last:
             return b""
-        start, stop = (first - 2) % CAPACITY * ROW.size, ((last - 2) % CAPACITY + 1) * ROW.size
-        rows = self._rows
-        return bytes(rows[start:stop] if start < stop else rows[start:] + rows[:stop])
+        numbers = range((first - 1) // BATCH, (last - 1) // BATCH + 1)
+        rows = b"".join([_packed(self._ring[number % BATCHES]) for number in numbers])
+        skipped = numbers.start * BATCH
+        return rows[(first - 1 - skipped) * ROW.size : (last - skipped) * ROW.size]
 
     def durations(self, first: int, last: int) -> list[float]:
         return [row[1] for row in ROW.iter_unpack(self.rows(first, last))]
@@ -196,3 +191,7 @@ class Recorder:
     def recent_step_s(self) -> float:
         """What the next step is likely to take. Few steps are asked, as the pace may be new."""
         return sorted(self.latest_durations(3) or [0.0])[-2:][0]
+
+
+def _packed(batch: Batch | bytes) -> bytes:
+    return batch if isinstance(batch, bytes) else b"".join(starmap(ROW.pack, batch[:BATCH]))

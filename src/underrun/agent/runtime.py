@@ -7,7 +7,9 @@ import contextlib
 import numbers
 import os
 import sys
+import weakref
 from collections.abc import Callable
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from . import imports
@@ -18,8 +20,15 @@ if TYPE_CHECKING:
     from .hooks import Hooks
     from .tracer import Tracer
 
-_EXPLICIT = object()
 _MAX_OPTIMIZERS = 10_000
+
+
+class _Explicit:
+    """Stands for `underrun.step` among the optimizers."""
+
+
+def _nobody() -> None:
+    """Like a weak reference that is dead."""
 
 
 class Agent:
@@ -37,8 +46,8 @@ class Agent:
         """`rank` and `world_size`, once they are known."""
         self.usage: dict[str, Any] = {}
         self.chores_due = True
-        self.only_to_time: int | None = None
-        """The id of the counted optimizer, while its steps call for nothing but timing."""
+        self.only_to_time: Callable[[], object] = _nobody
+        """Refers to the counted optimizer, while its steps call for nothing but timing."""
         self._link: Link | None = None
         self._counted: int | None = None
         self._uncounted: set[int] = set()
@@ -65,16 +74,16 @@ class Agent:
 
     def wake(self) -> None:
         """Has the next step look for work. Call it after that work has been set out."""
-        self.only_to_time = None
+        self.only_to_time = _nobody
 
     def stepped(self, source: object) -> None:
         """Counts one optimizer: the first, until another steps twice without it."""
-        self.only_to_time = None
+        self.only_to_time = _nobody
         if self.graph_takes_the_step is not None and self.graph_takes_the_step():
             return
         optimizer = id(source)
         if optimizer != self._counted:
-            if self._counted == id(_EXPLICIT):
+            if self._counted == id(_Explicit):
                 return
             new = optimizer not in self._uncounted and len(self._uncounted) < _MAX_OPTIMIZERS
             if self._counted is not None and new:
@@ -83,14 +92,15 @@ class Agent:
             self._counted = optimizer
         if self._uncounted:
             self._uncounted.clear()
+        self.recorder.thread = get_ident()
         self.recorder.end_step()
         # Set before the checks below, so that no `wake` can slip between.
-        self.only_to_time = optimizer if self.graph_takes_the_step is None else None
+        self.only_to_time = weakref.ref(source) if self.graph_takes_the_step is None else _nobody
         if self.chores_due:
             self.do_chores()
         tracer = self.tracer
         if tracer is not None and tracer.script is not None:
-            self.only_to_time = None
+            self.only_to_time = _nobody
             tracer.at_step()
 
     def step(self, samples: object) -> None:
@@ -100,8 +110,8 @@ class Agent:
             # Raising would end the job, and reading a tensor would wait for the GPU.
             imports.failures.append(f"samples must be an int, not a {type(samples).__name__}")
             print(f"underrun.step: {imports.failures[0]}; it is ignored", file=sys.stderr)
-        self._counted = id(_EXPLICIT)
-        self.stepped(_EXPLICIT)
+        self._counted = id(_Explicit)
+        self.stepped(_Explicit)
 
     def do_chores(self) -> None:
         """What only the training thread may do. The link's thread asks for it once a second."""
