@@ -106,6 +106,9 @@ def single(output):
     record(output / "arithmetic.json", arithmetic, record_shapes=True)
     with FlopCounterMode(display=False) as counter:
         arithmetic(0)
+    with torch.autocast("cpu"):
+        square = torch.ones(8, 8)
+        record(output / "autocast.json", lambda _: torch.mm(square, square), record_shapes=True)
     (output / "arithmetic.flops").write_text(str(counter.get_total_flops()))
     record(
         output / "attention.json",

@@ -276,12 +276,13 @@ def test_gpus_that_take_turns_are_each_given_their_own_share():
     assert "Each alone is busy 25% to 75%" in job.analyze().warnings[0]
 
 
-def test_starting_a_loader_s_workers_is_a_wait_for_input():
+@pytest.mark.parametrize("kind", ["_", "_Stateful"], ids=["torch", "torchdata"])
+def test_starting_a_loader_s_workers_is_a_wait_for_input(kind):
     def body(job):
         job.sleep(10, "aten::random_", "cpu_op")
         job.sleep(10, "aten::item", "cpu_op")
         job.sleep(50_000)
-        job.sleep(5000, "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__")
+        job.sleep(5000, f"enumerate(DataLoader)#{kind}MultiProcessingDataLoaderIter.__next__")
         job.kernel(10_000)
         job.sync()
 

@@ -67,6 +67,10 @@ def test_flops_agree_with_torch_s_own_counter(cpu_traces):
     assert (flops.total, flops.macs_per_step) == (3 * per_step, per_step / 2)
 
 
+def test_an_op_that_autocast_records_twice_counts_once(cpu_traces):
+    assert analyze([cpu_traces / "autocast.json"]).flops.macs_per_step == 8**3
+
+
 def test_attention_counts_as_two_matrix_products(cpu_traces):
     assert analyze([cpu_traces / "attention.json"]).flops.macs_per_step == 2 * (2 * 3 * 16 * 16 * 8)
 

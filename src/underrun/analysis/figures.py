@@ -147,7 +147,7 @@ def step_figures(scene: Scene, steps: Steps, account: Account) -> tuple[Step, ..
 def flop_figures(scene: Scene, steps: Steps) -> Flops | None:
     """`None` unless every op that counts has its shapes: a part of the sum would mislead."""
     host = scene.trace.host
-    ops = host[host.amount != 0]
+    ops = _innermost(host[host.amount != 0])
     counts = ops.amount
     if not counts.sum() > 0 or not scene.window.total:
         return None
@@ -157,6 +157,15 @@ def flop_figures(scene: Scene, steps: Steps) -> Flops | None:
         float(counts.sum() / scene.window.total * 1e6),
         float(counts[in_steps].sum() / 2 / len(steps)) if len(steps) else None,
     )
+
+
+def _innermost(ops: Events) -> Events:
+    """Autocast and dispatch modes record an op again inside itself."""
+    order = np.argsort(ops.lane, kind="stable")
+    outer, inner = order[:-1], order[1:]
+    alike = (ops.lane[outer] == ops.lane[inner]) & (ops.name[outer] == ops.name[inner])
+    repeated = outer[alike & (ops.start[inner] < ops.end[outer])]
+    return ops[np.setdiff1d(np.arange(len(ops)), repeated)]
 
 
 def _largest(values: Floats) -> Ints:

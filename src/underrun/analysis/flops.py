@@ -49,7 +49,7 @@ def _attention(first: int, factor: float) -> _Formula:
     return formula
 
 
-# Each of these is on the path of its kind of op exactly once, so nothing is counted twice.
+# None of these calls another, so their sum counts each piece of arithmetic once.
 FORMULAS: dict[str, _Formula] = {
     "aten::mm": _product(0),
     "aten::bmm": _product(0),

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from underrun.analysis import straggler, verdict
 from underrun.analysis.history import job as histories
 from underrun.analysis.straggler import Straggler
-from underrun.analysis.wording import percent, sentences, took
+from underrun.analysis.wording import others_wait, percent, rank_name, sentences, took
 from underrun.records.analysis import JobAnalysis, Part, TraceAnalysis
 from underrun.records.captures import Verdict
 from underrun.text import counted
@@ -70,7 +70,7 @@ def _account(analysis: TraceAnalysis, late: Straggler | None) -> dict[Part, floa
 def _straggler_verdict(late: Straggler, ranks: int, steps: int) -> Verdict:
     lag = late.lag
     own = next((f for f in late.analysis.findings if f.cause == late.part), None)
-    others = "the other rank waits" if ranks == 2 else f"the other {ranks - 1} ranks wait"
+    others = others_wait(ranks - 1)
     summary = sentences(
         f"Rank {lag.rank} is late in {late.late_steps} of {counted(steps, 'step')}, and {others} "
         f"for it in collectives: {took(lag.late_us)} of a {took(lag.step_us)} step.",
@@ -100,8 +100,8 @@ def _shared_verdict(
     if len(sound) * 2 < len(ranks):
         worst = next(analysis for analysis in ranks if analysis.verdict.cause == "inconclusive")
         count = f"{len(ranks) - len(sound)} of {counted(len(ranks), 'rank')}"
-        lead = f"The evidence is too thin on {count}. On {_name(worst)}: {worst.verdict.summary}"
-        return replace(worst.verdict, summary=lead)
+        lead = f"The evidence is too thin on {count}. On {rank_name(worst)}:"
+        return replace(worst.verdict, summary=f"{lead} {worst.verdict.summary}")
     cause = verdict.main_cause(mean(analysis.breakdown_us for analysis in sound))
     part: Part = "compute" if cause == "healthy" else cause
     worst = max(sound, key=lambda analysis: _share(analysis.breakdown_us, part))
@@ -113,7 +113,7 @@ def _shared_verdict(
         f"{percent(_share(mean(accounts), part))} of the time "
         f"({percent(min(own))} to {percent(max(own))}).",
         f"Rank {late.lag.rank} is also {took(late.lag.late_us)} late a step." if late else None,
-        f"On {_name(worst)}: {example.summary}",
+        f"On {rank_name(worst)}: {example.summary}",
         verdict.basis(worst) if finding else None,
     )
     return Verdict(cause, summary, example.advice, location=example.location)
@@ -121,10 +121,6 @@ def _shared_verdict(
 
 def _share(account: Mapping[Part, float], part: Part) -> float:
     return account.get(part, 0) / (sum(account.values()) or 1)
-
-
-def _name(analysis: TraceAnalysis) -> str:
-    return analysis.file if analysis.rank is None else f"rank {analysis.rank}"
 
 
 def _warnings(ranks: Sequence[TraceAnalysis], steps: int) -> list[str]:

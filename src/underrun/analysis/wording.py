@@ -1,5 +1,6 @@
 """How verdicts put numbers and names into sentences."""
 
+from underrun.records.analysis import TraceAnalysis
 from underrun.text import duration
 
 _MAX_QUOTED = 70
@@ -19,3 +20,11 @@ def quoted(name: str) -> str:
 
 def sentences(*parts: str | None) -> str:
     return " ".join(part for part in parts if part)
+
+
+def rank_name(analysis: TraceAnalysis) -> str:
+    return (analysis.file or "one process") if analysis.rank is None else f"rank {analysis.rank}"
+
+
+def others_wait(others: int) -> str:
+    return "the other rank waits" if others == 1 else f"the other {others} ranks wait"

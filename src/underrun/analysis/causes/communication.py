@@ -19,9 +19,9 @@ _TRAINING = rf"{names.BACKWARD}|{names.OPTIMIZER_STEP}"
 _ADVICE = (
     (
         "gather|scatter",
-        "Prefetch the next layer's parameters (FSDP's `forward_prefetch` and "
-        "`backward_prefetch`), communicate in bfloat16, and shard only within a node "
-        "(`HYBRID_SHARD`).",
+        "Prefetch the next layer's parameters (`set_modules_to_forward_prefetch`, or FSDP1's "
+        "`forward_prefetch`), communicate in bfloat16, and shard only within a node (a 2-D "
+        "mesh, or FSDP1's `HYBRID_SHARD`).",
     ),
     (
         "send|recv|to_?all",

@@ -28,7 +28,7 @@ def claim(scene: Scene, unclaimed: Intervals) -> Intervals:
 
 def _restarts(scene: Scene) -> Intervals:
     """From the seeding of a DataLoader's workers to the first batch that they deliver."""
-    fetches = scene.host.named("^enumerate.*_MultiProcessing")
+    fetches = scene.host.named("^enumerate.*MultiProcessing")
     if not len(fetches):
         return Intervals.of()
     seeds = scene.aten_ops.named("^aten::random_$").start
@@ -61,7 +61,7 @@ def explain(scene: Scene, charge: Charge) -> Explanation:
 
 
 def _advice(scene: Scene, loaders: Events, fetches: Intervals, charge: Charge) -> str:
-    if loaders.is_named("_SingleProcess").any():
+    if loaders.is_named("SingleProcess").any():
         # To keep up, workers together must load a batch in the time of the rest of a step.
         needed = int(np.ceil(fetches.total / max(charge.window_us - charge.time.total, 1))) + 1
         return (
@@ -69,7 +69,7 @@ def _advice(scene: Scene, loaders: Events, fetches: Intervals, charge: Charge) -
             f"Set `num_workers={min(needed, 16)}` or more, with `persistent_workers=True`"
             f"{' and `pin_memory=True`' if charge.on_gpu else ''}."
         )
-    if not loaders.is_named("_MultiProcessing").any():
+    if not loaders.is_named("MultiProcessing").any():
         return (
             "Prepare batches ahead of the loop: move this work into the Dataset of a DataLoader "
             "with `num_workers` above 0, or do it once, offline."

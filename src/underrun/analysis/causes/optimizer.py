@@ -5,7 +5,8 @@ from underrun.analysis.causes.base import Charge
 from underrun.analysis.scene import Scene
 from underrun.analysis.wording import percent
 
-_FUSABLE = ("Adam", "AdamW", "SGD", "Adagrad")
+_FUSABLE = ("Adam", "AdamW", "SGD")
+"""On CUDA, in every torch from 2.4. Adagrad came later."""
 
 
 def advice(scene: Scene, charge: Charge, least_share: float) -> str | None:

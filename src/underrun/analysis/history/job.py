@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from underrun.analysis.history import gpus, hang
 from underrun.analysis.verdict import MAIN_SHARE
-from underrun.analysis.wording import sentences, took
+from underrun.analysis.wording import others_wait, rank_name, sentences, took
 from underrun.records.analysis import TraceAnalysis
 from underrun.records.captures import Cause, Verdict
 from underrun.records.history import History, Stall
@@ -31,7 +31,7 @@ def judge(ranks: Sequence[TraceAnalysis], late_us: float | None) -> Verdict | No
 
 def with_remarks(verdict: Verdict, ranks: Sequence[TraceAnalysis]) -> Verdict:
     remarks = [
-        replace(remark, summary=f"On {_name(rank)}: {remark.summary}")
+        replace(remark, summary=f"On {rank_name(rank)}: {remark.summary}")
         for rank in sorted(ranks, key=lambda rank: rank.rank != verdict.rank)
         for remark in (rank.history.remarks if rank.history else ())
     ]
@@ -79,7 +79,7 @@ def _key(stall: Stall) -> tuple[str, str]:
 def _late(
     rank: TraceAnalysis, history: History, stall: Stall, excess_us: float, others: int
 ) -> Verdict:
-    waiting = "the other rank waits" if others == 1 else f"the other {others} ranks wait"
+    waiting = others_wait(others)
     summary = sentences(
         f"Rank {rank.rank} is late, and {waiting} for it: {took(excess_us)} of a "
         f"{took(history.step_us)} step, over {counted(history.window_steps, 'step')}.",
@@ -103,8 +103,8 @@ def _shared(ranks: Sequence[TraceAnalysis]) -> Verdict | None:
     if in_step and 2 * count <= len(ranks) and any(rank.step_count for rank in ranks):
         return None
     worst = max((rank for rank in decided if rank.verdict.cause == cause), key=_main_ratio)
-    lead = f"The verdict is {cause} on {count} of {counted(len(ranks), 'rank')}. On {_name(worst)}:"
-    return replace(worst.verdict, summary=f"{lead} {worst.verdict.summary}")
+    lead = f"The verdict is {cause} on {count} of {counted(len(ranks), 'rank')}."
+    return replace(worst.verdict, summary=f"{lead} On {rank_name(worst)}: {worst.verdict.summary}")
 
 
 def _lost_us(rank: TraceAnalysis, cause: Cause) -> float:
@@ -112,10 +112,6 @@ def _lost_us(rank: TraceAnalysis, cause: Cause) -> float:
     if (history := rank.history) is None:
         return 0.0
     return history.step_us * sum(stall.ratio for stall in history.stalls if stall.cause == cause)
-
-
-def _name(rank: TraceAnalysis) -> str:
-    return "one process" if rank.rank is None else f"rank {rank.rank}"
 
 
 def _main_ratio(rank: TraceAnalysis) -> float:
