@@ -13,13 +13,23 @@ if [ "$(id -u)" != 0 ]; then
     exit 2
 fi
 
+python=${UNDERRUN_PYTHON:-/usr/bin/python3}
+# The unit hides the homes, so a Python there would install and then never start.
+usable='import os, sys, ensurepip
+sys.exit(sys.version_info < (3, 10) or os.path.realpath(sys.base_prefix).startswith(("/home/", "/root/")))'
+if ! "$python" -c "$usable" 2> /dev/null; then
+    echo "$python will not do. Set UNDERRUN_PYTHON to a Python 3.10 or newer that has venv" \
+        "(Debian's python3-venv), outside /home and /root." >&2
+    exit 2
+fi
+
 keep_token() {
     [ -e "/etc/underrun/$1" ] && return
     token=${2:-$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')}
     printf '%s\n' "$token" | install -m 640 -g underrun /dev/stdin "/etc/underrun/$1"
 }
 
-"${UNDERRUN_PYTHON:-/usr/bin/python3}" -m venv /opt/underrun
+"$python" -m venv /opt/underrun
 /opt/underrun/bin/pip install --quiet "$here/.."
 ln -sf /opt/underrun/bin/underrun /usr/local/bin/underrun
 # By renaming, since Slurm drains a node whose prolog is missing even for a moment.

@@ -1,4 +1,5 @@
 # To add underrun to an Alertmanager that you have, copy its route (as the first) and its receiver.
+# End your routes with a catch-all, as here: an alert that matches any route skips the root's receiver.
 route:
   receiver: people
   group_by: [alertname, job_id, instance]

@@ -26,7 +26,7 @@ OTHER_VALUES = {
         "port": 9400,
         "runtimeClassName": "nvidia",
         "priorityClassName": "system-node-critical",
-        "nodeSelector": {"nvidia.com/gpu.present": None, "pool": "gpu"},
+        "nodeSelector": {"nvidia.com/gpu.deploy.dcgm-exporter": None, "pool": "gpu"},
     },
     "gateway": {"enabled": False},
     "monitoring": {"enabled": False},
@@ -97,6 +97,12 @@ def test_a_container_accepts_its_arguments_and_settings(cluster, kind, name, tmp
     arguments = [word.replace("/etc/underrun", str(tmp_path)) for word in container["args"]]
     result = underrun(*arguments, "--check")
     assert result.returncode == 0, result.stderr
+
+
+def test_on_ipv6_both_programs_listen_there():
+    rendered = helm("template", CHART, IMAGE, "--set=ipv6=true", "-s", "templates/settings.yaml")
+    files = yaml.safe_load(rendered.stdout)["data"].values()
+    assert {yaml.safe_load(text)["listen"] for text in files} == {"[::]:19400", "[::]:19401"}
 
 
 def test_the_tokens_outlive_an_upgrade(cluster):

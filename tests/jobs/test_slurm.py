@@ -82,6 +82,14 @@ def test_slurms_numbers_count_the_devices_that_slurmd_lists(node):
     assert [device for _, device in asyncio.run(node.resolver().allocations())] == [3, 1, 7, 5]
 
 
+def test_gpus_that_slurmd_does_not_list_are_explained_once(node, caplog, monkeypatch):
+    monkeypatch.setattr("underrun.jobs.slurm.LISTING_S", 0)
+    prolog(node, "42", "SLURM_JOB_UID=70001\nGPUS=0,1")
+    resolver = node.resolver()
+    assert [asyncio.run(resolver.allocations()) for _ in range(4)] == [[]] * 4
+    assert caplog.text.count("`slurmd -G` does not list") == 1
+
+
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 3)), min_size=1, max_size=4)))
 def test_ranges_of_devices_are_numbered_in_order(entries):

@@ -8,6 +8,9 @@ image:
 # keeps it across upgrades. Tools that only render the chart, such as Argo CD, need this set.
 existingSecret: ""
 
+# Set this where pods or nodes have IPv6 addresses first. Both programs then listen on IPv4 too.
+ipv6: false
+
 daemon:
   # Any key of docs/settings.md, apart from listen, socket, data_dir, auth and tls.
   settings: {}
@@ -22,9 +25,10 @@ daemon:
   # Set this, usually to nvidia, unless NVIDIA's runtime is the nodes' default.
   runtimeClassName: ""
   priorityClassName: ""
-  # NVIDIA's GPU Operator sets this label. Set it to null to choose nodes in another way.
+  # NVIDIA's GPU Operator sets this label on GPU nodes, and changes it to stop the driver's clients
+  # for an upgrade or a MIG change. Set it to null to choose nodes in another way.
   nodeSelector:
-    nvidia.com/gpu.present: "true"
+    nvidia.com/gpu.deploy.dcgm-exporter: "true"
   tolerations:
     - {operator: Exists, effect: NoSchedule}
   # Two analyses may run at once, each within 2 GiB.

@@ -32,6 +32,9 @@ def check_process(pid: int, socket: Path, status: Status | None) -> Check:
         finding, remedy = "there is no such process", "Use the pid as the host sees it."
     except psutil.AccessDenied:
         finding, remedy = "it is another user's", "Run `underrun doctor` as that user, or as root."
+        if os.geteuid() == 0:
+            finding = "the reason is unknown, as root without CAP_SYS_PTRACE may not look into it"
+            remedy = "Run `underrun doctor` on the host, or set the chart's `daemon.ptrace`."
     return Check("process", "failed", f"Process {pid} is not registered: {finding}.", remedy)
 
 

@@ -16,9 +16,11 @@ they count the devices in the file `gres`, where the prolog keeps the output of 
 """
 
 import contextlib
+import logging
 import os
 import re
 import stat
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -27,6 +29,10 @@ from underrun.jobs.proc import Process, ancestors, command, read
 from underrun.jobs.users import user_name, user_tag
 from underrun.records.jobs import Job, Peer
 
+log = logging.getLogger(__name__)
+
+LISTING_S = 90.0
+"""How long the prolog's `slurmd -G` may take to answer."""
 _NUMBER = re.compile(r"[0-9]{1,10}")
 _ACCOUNT = re.compile(r"[\w.@+ -]{1,64}")
 _STEP_TITLE = re.compile(r"slurmstepd: \[([0-9]{1,10})\.")
@@ -36,6 +42,7 @@ class Slurm:
     def __init__(self, proc: Path, directory: Path | None) -> None:
         self._proc = proc
         self._directory = directory
+        self._unlisted_since: float | None = None
 
     def job(
         self, peer: Peer, process: Process, cgroup_job: str | None, claims: Mapping[str, str]
@@ -60,7 +67,7 @@ class Slurm:
         with contextlib.suppress(OSError):
             names = os.listdir(self._directory) if self._directory else []
         found: list[tuple[Job, int | str]] = []
-        numbered = parse_gres(self._read("gres"))
+        numbered, unlisted = parse_gres(self._read("gres")), False
         for number in sorted(filter(_NUMBER.fullmatch, names)):
             details = self._prolog(number)
             if uid := _matching(_NUMBER, details.get("SLURM_JOB_UID")):
@@ -68,7 +75,21 @@ class Slurm:
                 gpus = details.get("GPUS", "").split(",")
                 devices = dict.fromkeys(numbered.get(gpu, parse_device(gpu)) for gpu in gpus)
                 found += [(job, device) for device in devices if device is not None]
+                unlisted |= any(gpu.isdecimal() and gpu not in numbered for gpu in gpus)
+        self._complain_once(unlisted)
         return found
+
+    def _complain_once(self, unlisted: bool) -> None:
+        since, now = self._unlisted_since, time.monotonic()
+        if not unlisted or since is None:
+            self._unlisted_since = now if unlisted else None
+        elif now - since >= LISTING_S:
+            self._unlisted_since = float("inf")
+            log.warning(
+                "`slurmd -G` does not list a job's GPUs, so they count as held only while a "
+                "process uses them. Its output is in %s, in `gres.new` or `gres`.",
+                self._directory,
+            )
 
     def _number_from_step_daemon(self, process: Process) -> str | None:
         """Root's `slurmstepd` is above each task, and names the job in its title."""

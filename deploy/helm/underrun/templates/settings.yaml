@@ -3,6 +3,7 @@
 {{- fail (printf "The chart decides `%s`. Remove it from daemon.settings." .) }}
 {{- end }}
 {{- end }}
+{{- $everywhere := ternary "[::]" "0.0.0.0" .Values.ipv6 }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -10,7 +11,7 @@ metadata:
   labels: {{- include "underrun.labels" . | nindent 4 }}
 data:
   underrun.yaml: |
-    listen: 0.0.0.0:{{ .Values.daemon.port }}
+    listen: "{{ $everywhere }}:{{ .Values.daemon.port }}"
     socket: /run/underrun/underrun.sock
     data_dir: /var/lib/underrun
     auth: {control_token_file: control.token, read_token_file: read.token}
@@ -18,7 +19,7 @@ data:
     {{- toYaml . | nindent 4 }}
     {{- end }}
   gateway.yaml: |
-    listen: 0.0.0.0:19401
+    listen: "{{ $everywhere }}:19401"
     # Without `job`, any scraped pod could pass for a daemon and be sent the control token.
     prometheus: {url: {{ .Values.gateway.prometheusUrl | quote }}, job: underrun}
     daemons: {token_file: control.token}

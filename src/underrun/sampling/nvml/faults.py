@@ -14,6 +14,10 @@ _REMEDIES = {
     nvml.NVML_ERROR_NO_PERMISSION: (
         "No permission to use the GPU. Let the daemon's user and cgroup open /dev/nvidia*."
     ),
+    nvml.NVML_ERROR_UNKNOWN: (
+        'NVML answers "Unknown Error". Look for an Xid in dmesg. A container may have lost its'
+        " devices at a `systemctl daemon-reload`: restart it."
+    ),
     nvml.NVML_ERROR_GPU_IS_LOST: f"The GPU is lost: it has fallen off the bus. {_RESET}",
     nvml.NVML_ERROR_RESET_REQUIRED: f"The GPU requires a reset. {_RESET}",
 }
