@@ -1,5 +1,11 @@
 """Speaks the agent's protocol by hand, to misbehave or to be many."""
 
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from support import wait_until
+
 from underrun import protocol
 
 
@@ -18,3 +24,19 @@ def send_file(connection, capture_id, kind, data):
     connection.send({"type": "file", "id": capture_id, "kind": kind, "size": len(data)})
     for chunk in protocol.chunks(data):
         connection.send_frame(chunk)
+
+
+def answer_capture(daemon, respond, ask=None):
+    """Registers this process and has it captured. `respond` gets the connection and the id."""
+
+    def registered():
+        return any(p["pid"] == os.getpid() and p["steps"] for p in daemon.processes())
+
+    with ThreadPoolExecutor() as pool, contextlib.closing(connect(daemon.socket)) as connection:
+        report(connection)
+        wait_until(registered, "the report")
+        asked = pool.submit(ask or daemon.capture, os.getpid())
+        respond(connection, connection.receive()["id"])
+        capture = asked.result()
+    wait_until(lambda: not registered(), "the agent to leave")
+    return capture

@@ -1,11 +1,10 @@
 """One peer's bad manners get a refusal, and harm nobody else."""
 
 import contextlib
+import functools
 import gzip
 import json
-import os
 import random
-from concurrent.futures import ThreadPoolExecutor
 
 import fake_agent
 import pytest
@@ -113,10 +112,8 @@ def test_a_process_is_matched_by_the_uuid_that_torch_prints(daemon):
 
 
 def deliver(daemon, respond):
-    with ThreadPoolExecutor() as pool, agent(daemon) as connection:
-        asked = pool.submit(daemon.cli, "capture", "--pid", os.getpid(), "--json")
-        respond(connection, connection.receive()["id"])
-        result = asked.result()
+    ask = functools.partial(daemon.cli, "capture", "--json", "--pid")
+    result = fake_agent.answer_capture(daemon, respond, ask)
     assert result.returncode == 1
     capture = json.loads(result.stdout)
     assert capture == daemon.captures("failed")[0]

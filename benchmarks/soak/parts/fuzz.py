@@ -29,7 +29,6 @@ from harness import TRIGGERS
 from mutations import encode, garble, mutate
 from nvml_double import NvmlDouble
 from prometheus_client.parser import text_string_to_metric_families
-from support import wait_until
 from training import TRAINER, check_weights, digests
 
 from underrun import protocol
@@ -123,21 +122,15 @@ def fuzz_evidence(daemon, count, chance):
     wait_for_registration(daemon, job.pid)
     recording = daemon.evidence(daemon.capture(job.pid), "recording")
     finish_unhindered(job)
+
+    def respond(agent, capture_id):
+        data = gzip.compress(json.dumps(mutate(recording, chance)).encode())
+        fake_agent.send_file(agent, capture_id, "recording", data)
+        agent.send({"type": "captured", "id": capture_id})
+
     outcomes, crashes = Counter(), set()
     for _ in range(count):
-        wait_until(lambda: not daemon.processes(), "the last agent to leave")
-        with (
-            ThreadPoolExecutor() as pool,
-            contextlib.closing(fake_agent.connect(daemon.socket)) as agent,
-        ):
-            fake_agent.report(agent)
-            wait_for_registration(daemon, os.getpid())
-            asked = pool.submit(daemon.capture, os.getpid())
-            capture_id = agent.receive()["id"]
-            data = gzip.compress(json.dumps(mutate(recording, chance)).encode())
-            fake_agent.send_file(agent, capture_id, "recording", data)
-            agent.send({"type": "captured", "id": capture_id})
-            capture = asked.result()
+        capture = fake_agent.answer_capture(daemon, respond)
         outcomes[capture["state"]] += 1
         crashes.update(re.findall(r"\w+Error: .*", capture["reason"]))
     check_tidy(daemon)

@@ -1,7 +1,6 @@
 """Peers that never read, never speak, or die in an upload, beside a job that must not notice."""
 
 import contextlib
-import os
 import random
 import socket
 import time
@@ -66,14 +65,8 @@ def run(short, seed):
 
 def upload(daemon, content, share, hang_up=True):
     """Plays an agent that sends only a share of its answer. Returns the capture."""
-    with (
-        ThreadPoolExecutor() as pool,
-        contextlib.closing(fake_agent.connect(daemon.socket)) as agent,
-    ):
-        fake_agent.report(agent)
-        wait_for_registration(daemon, os.getpid())
-        asked = pool.submit(daemon.capture, os.getpid())
-        capture_id = agent.receive()["id"]
+
+    def respond(agent, capture_id):
         header = {"type": "file", "id": capture_id, "kind": "trace", "size": len(content)}
         agent.send(header)
         frames = b"".join(protocol.chunks(content))
@@ -82,9 +75,8 @@ def upload(daemon, content, share, hang_up=True):
             agent.send({"type": "captured", "id": capture_id, "steps": 1})
         elif hang_up:
             agent.close()
-        capture = asked.result()
-    wait_until(lambda: len(daemon.processes()) == 1, "the agent to leave")
-    return capture
+
+    return fake_agent.answer_capture(daemon, respond)
 
 
 def hold_deaf_and_mute(daemon, held, stored):
