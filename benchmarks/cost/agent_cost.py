@@ -50,7 +50,7 @@ def per_step(scratch, peers):
         for peer in ("traceml", "gpuprof"):
             theirs = measure(peer, "full")["added_us"]
             figure = (
-                f"Added to a {ours['before_us']:.0f} µs training step: {ours['added_us']:.1f} µs"
+                f"Added to a {ours['plain_us']:.0f} µs training step: {ours['added_us']:.1f} µs"
             )
             yield f"{figure}; {peer} {theirs:.0f} µs", ours["added_us"] <= theirs / 10
 

@@ -3,8 +3,10 @@
 import contextlib
 import itertools
 import json
+import multiprocessing
 import os
 import signal
+import statistics
 import sys
 import threading
 import time
@@ -15,6 +17,9 @@ from torch.utils.data import DataLoader
 
 EVENTS_PER_LAYER = 57
 """Of a Linear and a ReLU, forward and backward, with SGD. The benchmark prints the true count."""
+STEPS_A_TURN = 128
+"""As many as the flight recorder packs at once, so that every turn pays for that."""
+COMPARE_S = 5
 
 
 def events(count):
@@ -38,19 +43,39 @@ class Idle(torch.optim.Optimizer):
         pass
 
 
-def fastest_us(step):
-    """The fastest run of 50 steps in four seconds, which other load on the machine spares."""
-    best, deadline = float("inf"), time.monotonic() + 4
+def turn_us(step):
+    """The mean of a turn's steps, after a few that warm the caches."""
+    for _ in range(8):
+        step()
+    began = time.perf_counter()
+    for _ in range(STEPS_A_TURN):
+        step()
+    return (time.perf_counter() - began) / STEPS_A_TURN * 1e6
+
+
+def start_twin(step):
+    """Forks a copy that no tool watches, and returns a function that has it take a turn."""
+    ours, theirs = multiprocessing.Pipe()
+    if os.fork() == 0:
+        ours.close()
+        with contextlib.suppress(EOFError):
+            while theirs.recv():
+                theirs.send(turn_us(step))
+        os._exit(0)
+    return lambda: ours.send(True) or ours.recv()
+
+
+def compare(step, twin):
+    """The twin's step and the excess over it. Turns alternate, so that drift cancels."""
+    pairs, deadline = [], time.monotonic() + COMPARE_S
     while time.monotonic() < deadline:
-        began = time.perf_counter()
-        for _ in range(50):
-            step()
-        best = min(best, time.perf_counter() - began)
-    return best / 50 * 1e6
+        pairs.append((twin(), turn_us(step)))
+    plain_us = statistics.median(plain for plain, _ in pairs)
+    return plain_us, statistics.median(ours - plain for plain, ours in pairs)
 
 
 def overhead(tool, kind, output):
-    """Times a step before and after the tool is switched on."""
+    """Times a step against a twin's, before and after the tool is switched on."""
     model = torch.nn.Linear(1, 1)
     optimizer = (
         torch.optim.SGD(model.parameters(), lr=0)
@@ -72,10 +97,13 @@ def overhead(tool, kind, output):
     }[kind]
     # A process's first thread slows its every lock and malloc, and any job on a GPU has several.
     threading.Thread(target=threading.Event().wait, daemon=True).start()
-    before = fastest_us(step)
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    turn_us(step)
+    twin = start_twin(step)
+    _, bias_us = compare(step, twin)  # Their pages lie differently in the caches.
     with contextlib.ExitStack() as stack:
-        after = fastest_us(switch_on(tool, model, step, stack))
-        result = {"before_us": before, "added_us": after - before}
+        plain_us, excess_us = compare(switch_on(tool, model, step, stack), twin)
+        result = {"plain_us": plain_us, "added_us": excess_us - bias_us}
         if tool == "underrun" and kind == "full":
             result["thread_share"] = agent_thread_share(step)
         Path(output).write_text(json.dumps(result))
