@@ -1,10 +1,14 @@
 """Every kind of loop is counted rightly and captured, with the real packages."""
 
+import base64
 import re
 import signal
 
 import pytest
 from support import wait_until
+
+from underrun.agent.recorder import BATCH, ROW
+from underrun.protocol import STEP_COLUMNS
 
 
 @pytest.mark.parametrize(
@@ -39,3 +43,14 @@ def test_a_loop_is_counted_timed_and_captured(daemon, kind, phases):
     for phase in ("data", "evaluation", "checkpoint"):
         (seconds,) = daemon.metric("underrun_process_phase_seconds_total", phase=phase)
         assert seconds > 0 if phase in phases else seconds < 0.1, phase
+
+
+def test_every_fetch_is_timed_and_the_start_of_an_epoch_is_told_apart(daemon):
+    daemon.train("loops.py", "short_epochs", steps=2 * BATCH)
+    recording = daemon.evidence(daemon.capture(), "recording")
+    packed = ROW.iter_unpack(base64.b64decode(recording["steps"]))
+    rows = [dict(zip(STEP_COLUMNS, row, strict=True)) for row in packed]
+    assert len(rows) == recording["step_count"] - 1
+    for number, row in enumerate(rows, start=2):
+        assert 0 < row["data"] < row["duration"] and row["loader"] == 0, (number, row)
+        assert (row["restart"] > 0) == (number % 10 == 1), (number, row)

@@ -39,6 +39,14 @@ def two_optimizers():
     idle(step + 1)
 
 
+def short_epochs():
+    optimizer, steps = torch.optim.SGD(loop.model.parameters(), lr=0.01), loop.steps()
+    loader = DataLoader(torch.ones(10, 16), num_workers=1, persistent_workers=True)
+    while True:
+        for batch, _ in zip(loader, steps, strict=False):
+            loop.learn(loop.model, optimizer, batch)
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         while True:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.autograd.profiler as autograd_profiler
 
-from . import cuda, dynamo, phases
+from . import cuda, dynamo, feeding, phases
 from .imports import when_imported
 from .patching import Function, wrap
 from .tracer import Tracer
@@ -49,6 +49,7 @@ class Hooks:
         when_imported("torch.autograd.profiler_legacy", self._watch_legacy_profiler)
         when_imported("torch.distributed.distributed_c10d", self._watch_process_group)
         when_imported(phases.COMPILER, lambda module: wrap(module, "_compile", self._compile))
+        feeding.install(self._agent)
         phases.install(self._agent)
         torch.cuda._lazy_call(self._agent.connect)
         if late:

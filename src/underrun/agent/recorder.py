@@ -3,14 +3,14 @@
 The training thread writes and the link's thread reads. Nothing here touches torch or the GPU.
 
 A job's own work leaves our code cold in the processor, where it runs several times more slowly
-than in a loop. So what runs in every step keeps to plain bytecode, and rows are packed in batches.
+than in a loop. So a step only notes running totals, and rows are made from those in batches.
 """
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from itertools import starmap
+from operator import sub
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -26,12 +26,17 @@ ROUTINE_WITHIN_STEPS = 8
 """Steps and not seconds, so that a job's passes count the same way whatever its pace."""
 
 DATA, GC, CHECKPOINT, COMPILE, EVALUATION = range(len(PHASES))
+RESTART, AGENT = len(PHASES), len(PHASES) + 1
+"""Waits at the start of an epoch, and the agent's own time, which is left out of the step."""
+_RARE = (CHECKPOINT, COMPILE, EVALUATION, RESTART, AGENT)
+_NOTHING_RARE = (0.0,) * len(_RARE)
 
 S = TypeVar("S")
 T = TypeVar("T")
 Mark = float
-"""An instant on a clock that stands still for whatever has been charged to a phase."""
-Batch = list[tuple[float, ...]]
+"""An instant on a clock that stands still for whatever has been charged."""
+Totals = tuple[float, float, float, tuple[float, ...], int]
+"""At a step's end: the clock, all data waits, collections and `_RARE`, and its slowest loader."""
 
 gc_total_s = [0.0]
 """A collection on any thread holds the GIL, and so the training thread."""
@@ -65,13 +70,15 @@ class Recorder:
         """The loader that is feeding training, outside evaluation passes."""
         self.sites: dict[str, Stack] = {}
         """Where the job last saved a checkpoint, and last compiled."""
-        self._batch: Batch = []
-        self._ring: list[Batch | bytes] = [self._batch] + [b""] * (BATCHES - 1)
+        self.data_s = self.rare_s = 0.0
+        """All the time charged to waits for data, and by `charge`."""
+        self.longest_wait_s, self.slowest_loader = 0.0, -1
+        """In this step."""
+        self._rare = _NOTHING_RARE
+        self._batch: list[Totals] = [(self.step_ended_at, 0.0, gc_total_s[0], self._rare, -1)]
+        """It begins with the last of the batch before."""
+        self._ring: list[list[Totals] | bytes] = [self._batch] + [b""] * (BATCHES - 1)
         self._pack_at = BATCH
-        self._spent = [0.0] * len(PHASES)
-        self._slowest_loader = -1
-        self._gc_before_s = gc_total_s[0]
-        self._charged_s = self._left_out_s = self._restart_s = self._longest_wait_s = 0.0
         self._signs: dict[object, tuple[int, bool]] = {}
         self._has_been_fed = False
 
@@ -79,37 +86,21 @@ class Recorder:
         """Several threads may call this at once, which costs accuracy and nothing more."""
         if self.evaluating_since is not None:
             self._end_evaluation()
-        now, gc_s, spent = perf_counter(), gc_total_s[0], self._spent
-        duration = now - self.step_ended_at - self._left_out_s
-        row = (
-            now, duration if duration > 0.0 else 0.0, spent[DATA], gc_s - self._gc_before_s,
-            spent[CHECKPOINT], spent[COMPILE], spent[EVALUATION], self._restart_s,
-            self._slowest_loader,
-        )  # fmt: skip
+        now = self.step_ended_at = perf_counter()
         self.steps += 1
-        self._batch.append(row)
-        self.step_ended_at, self._gc_before_s, self._slowest_loader = now, gc_s, -1
-        spent[DATA] = spent[CHECKPOINT] = spent[COMPILE] = spent[EVALUATION] = 0.0
-        self._left_out_s = self._restart_s = self._longest_wait_s = 0.0
+        self._batch.append((now, self.data_s, gc_total_s[0], self._rare, self.slowest_loader))
+        self.longest_wait_s = 0.0
         if self.steps >= self._pack_at:
             self._pack_batch()
 
     def mark(self) -> Mark:
-        return perf_counter() - self._charged_s - gc_total_s[0]
+        return perf_counter() - self.data_s - gc_total_s[0] - self.rare_s
 
-    def charge(self, phase: int | None, since: Mark) -> float:
-        """Charges the time since a mark that no other phase has taken, and returns it.
-
-        With no phase it is the agent's own time, which is left out of the step.
-        """
-        own_s = self.mark() - since
-        if own_s <= 0:
-            return 0.0
-        self._charged_s += own_s
-        if phase is None or phase == EVALUATION:
-            self._left_out_s += own_s
-        if phase is not None:
-            self._spent[phase] += own_s
+    def charge(self, account: int, since: Mark) -> float:
+        """Charges the time since a mark that nothing else has taken, and returns it."""
+        own_s = max(self.mark() - since, 0.0)
+        self.rare_s += own_s
+        self._add_rare(account, own_s)
         return own_s
 
     def turn_to(self, loader: Loader, with_grad: bool) -> None:
@@ -127,25 +118,23 @@ class Recorder:
             self.see_sign_of_evaluation(loader)
 
     def wait_for(self, loader: Loader, fetch: Callable[[S], T], source: S, restart: bool) -> T:
-        """Times a fetch. This is `mark` and `charge` spelt out, as it runs in every step."""
+        """Times a fetch. `feeding` spells this out for the feeder's usual one."""
         loader.last_step, outer = self.steps, self.phase
-        if outer is DATA:
+        if outer == DATA:
             return fetch(source)
-        self.phase, began = DATA, perf_counter() - self._charged_s - gc_total_s[0]
+        self.phase, began = DATA, self.mark()
         try:
             return fetch(source)
         finally:
-            self.phase = outer
-            now = self.progressed_at = perf_counter()
-            wait_s = now - self._charged_s - gc_total_s[0] - began
-            if wait_s > 0.0 and self.evaluating_since is None:
-                self._spent[DATA] += wait_s
-                self._charged_s += wait_s
+            self.phase, self.progressed_at = outer, perf_counter()
+            wait_s = self.mark() - began
+            if wait_s > 0 and self.evaluating_since is None:
+                self.data_s += wait_s
                 loader.wait_s += wait_s
                 if restart:
-                    self._restart_s += wait_s
-                if wait_s > self._longest_wait_s:
-                    self._longest_wait_s, self._slowest_loader = wait_s, loader.index
+                    self._add_rare(RESTART, wait_s)
+                if wait_s > self.longest_wait_s:
+                    self.longest_wait_s, self.slowest_loader = wait_s, loader.index
 
     def see_sign_of_evaluation(self, source: object) -> None:
         """A sign that keeps coming from one source, like a GAN's `eval()`, is part of training."""
@@ -163,23 +152,33 @@ class Recorder:
         if since is not None:
             self.charge(EVALUATION, since)
 
+    def _add_rare(self, account: int, seconds: float) -> None:
+        totals = list(self._rare)
+        totals[_RARE.index(account)] += seconds
+        self._rare = tuple(totals)
+
     def _pack_batch(self) -> None:
         """Readers need no lock, as a place in the ring only gains rows or changes their form."""
         if self.steps >= self._pack_at:  # Else another thread has just done it.
             full, number = self._batch, self._pack_at // BATCH
             self._pack_at += BATCH
             self._batch = self._ring[number % BATCHES] = full[BATCH:]
-            self._ring[(number - 1) % BATCHES] = _packed(full)
+            self._ring[(number - 1) % BATCHES] = _rows(full[: BATCH + 1])
 
     def rows(self, first: int, last: int) -> bytes:
         """The packed rows of steps `first` to `last`, counted from 1, as far as they are kept."""
         first = max(first, 2, self.steps - BATCH * (BATCHES - 1) + 1)  # Step 1 has no known start.
         if first > last:
             return b""
-        numbers = range((first - 1) // BATCH, (last - 1) // BATCH + 1)
-        rows = b"".join([_packed(self._ring[number % BATCHES]) for number in numbers])
-        skipped = numbers.start * BATCH
-        return rows[(first - 1 - skipped) * ROW.size : (last - skipped) * ROW.size]
+        pieces = []
+        for number in range((first - 1) // BATCH, (last - 1) // BATCH + 1):
+            batch, before = self._ring[number % BATCHES], number * BATCH
+            start, stop = max(first - 1 - before, 0), min(last - before, BATCH)
+            if isinstance(batch, bytes):
+                pieces.append(batch[start * ROW.size : stop * ROW.size])
+            else:
+                pieces.append(_rows(batch[start : stop + 1]))
+        return b"".join(pieces)
 
     def durations(self, first: int, last: int) -> list[float]:
         return [row[1] for row in ROW.iter_unpack(self.rows(first, last))]
@@ -193,5 +192,20 @@ class Recorder:
         return sorted(self.latest_durations(3) or [0.0])[-2:][0]
 
 
-def _packed(batch: Batch | bytes) -> bytes:
-    return batch if isinstance(batch, bytes) else b"".join(starmap(ROW.pack, batch[:BATCH]))
+def _rows(totals: list[Totals]) -> bytes:
+    """A row for each step between the totals."""
+    rows, pack = [], ROW.pack
+    for (then, data_then, gc_then, rare_then, _), (now, data, gc, rare, loader) in zip(
+        totals, totals[1:]
+    ):
+        saving, compiling, evaluating, restarting, ours = (
+            _NOTHING_RARE if rare is rare_then else map(sub, rare, rare_then)
+        )
+        duration = now - then - evaluating - ours
+        rows.append(
+            pack(
+                now, duration if duration > 0.0 else 0.0, data - data_then, gc - gc_then,
+                saving, compiling, evaluating, restarting, loader if data > data_then else -1,
+            )
+        )  # fmt: skip
+    return b"".join(rows)

@@ -15,7 +15,7 @@ from typing import Any
 from ..protocol import LONG_STEP_S, MAX_EVENTS
 from . import cuda, dynamo, evidence, guards, kineto
 from .patching import raised_by_the_job
-from .recorder import Recorder
+from .recorder import AGENT, Recorder
 from .request import Capture
 
 Script = Generator[None, None, None]
@@ -141,7 +141,7 @@ class Tracer:
                 if raised_by_the_job(error):
                     raise
             finally:
-                capture.pause_s += recorder.charge(None, began)
+                capture.pause_s += recorder.charge(AGENT, began)
                 self._advancing = False
                 if not going_on:
                     self.script = self._capture = None
