@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from underrun import __version__, bootstrap, settings, systemd
-from underrun.daemon import http
+from underrun.daemon import heap, http
 from underrun.daemon.alerts import Alerts
 from underrun.daemon.peers import Peers
 from underrun.daemon.state import State
@@ -30,6 +30,7 @@ def check(chosen: settings.Settings) -> tuple[Server, str | None]:
 
 async def serve(initial: settings.Settings, config: Path | None) -> None:
     server, webhook_url = check(initial)
+    heap.settle()
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)

@@ -23,7 +23,6 @@ class _Frame(Record, frozen=True):
 
 class _Thread(Record, frozen=True):
     frames: list[_Frame]
-    os_thread_id: int | None = None
     thread_name: str | None = None
     owns_gil: bool = False
 

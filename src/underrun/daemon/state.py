@@ -5,6 +5,7 @@ import logging
 import time
 from typing import NoReturn
 
+from underrun.daemon import heap
 from underrun.daemon.captures import Captures
 from underrun.daemon.episodes import Episodes
 from underrun.daemon.node import Node
@@ -69,6 +70,7 @@ class State:
                 if now - pruned_at > min(PRUNE_PERIOD_S, self.settings.retention.max_age_s / 2):
                     pruned_at = now
                     await self.storage.prune(self.settings.retention)
+                    heap.give_back()
             except Exception:
                 log.exception("Housekeeping met a bug")
             await asyncio.sleep(LONGEST_CYCLE_S)
