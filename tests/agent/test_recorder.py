@@ -103,6 +103,14 @@ def test_the_ring_gives_back_the_steps_that_it_still_holds(extra, first, short_b
     assert ends == [1.25 * n for n in range(max(first, 2, steps - 7), last + 1)]
 
 
+def test_a_step_that_was_counted_and_not_noted_spoils_only_its_batch(job):
+    job.recorder.steps += 1
+    for _ in range(module.BATCH):
+        row = job.step()
+    assert (row["ended_at"], row["duration"]) == (job.now, 1.25)
+    assert len(job.recorder.durations(1, job.recorder.steps)) == job.recorder.steps - 1
+
+
 def test_a_routine_sign_does_not_hide_a_real_pass(job):
     for _ in range(3):
         job.recorder.see_sign_of_evaluation("frozen layer")

@@ -143,7 +143,13 @@ def test_optimizers_may_be_built_on_other_threads(daemon):
 
 @pytest.mark.parametrize(
     "scenario",
-    ["signals_in_collections", "steps_on_many_threads", "unpickled_optimizer", "scripted_save"],
+    [
+        "signals_in_collections",
+        "steps_on_many_threads",
+        "unpickled_optimizer",
+        "scripted_save",
+        "endless_loader",
+    ],
 )
 def test_an_unusual_job_runs_undisturbed(daemon, scenario):
     job = daemon.train("hazards.py", scenario, steps=8)

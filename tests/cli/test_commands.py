@@ -23,6 +23,7 @@ def test_a_capture_is_listed_shown_reported_and_compared(daemon, tmp_path):
     job_id = daemon.status()["jobs"][0]["job"]["id"]
     first = daemon.json("capture", "--job", job_id, "--steps", 2)
     second = daemon.json("capture", "--all", "--duration", "300ms")
+    assert second["processes"][0]["note"] is None
     assert (first["trigger"], first["state"], first["pids"]) == ("manual", "done", [daemon.job.pid])
     assert first["processes"][0]["steps"] == 2
     assert 1 <= second["processes"][0]["steps"] <= 10

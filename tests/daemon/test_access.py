@@ -1,15 +1,19 @@
 """Other users and containers. These need root, to become them."""
 
+import contextlib
 import json
 import os
+import select
 import subprocess
 import sys
 
+import fake_agent
 import pytest
 from harness import JOB_PYTHON, PROGRAMS, UNDERRUN
 from support import require_program, wait_until
 
-from underrun import client
+from underrun import client, protocol
+from underrun.daemon.peers import MAX_COMMANDS_PER_OWNER as MOST_COMMANDS
 from underrun.errors import UnderrunError
 from underrun.records import messages
 
@@ -80,6 +84,20 @@ def test_another_user_sees_and_captures_their_own_job(daemon):
     assert (capture["state"], capture["job"]["owner"]) == ("done", f"uid:{OTHER_UID}")
     assert len(ask_as(OTHER_UID, daemon, messages.ListCaptures())) == 1
     assert ask_as(OTHER_UID + 1, daemon, messages.ListCaptures()) == []
+
+
+def test_an_owner_with_too_many_commands_holds_up_no_other(daemon):
+    with contextlib.ExitStack() as held:
+        agent = held.enter_context(contextlib.closing(fake_agent.connect(daemon.socket)))
+        fake_agent.report(agent, step_s=60)  # Its capture may take minutes.
+        wait_until(lambda: [p for p in daemon.processes() if p["steps"]], "the report")
+        waiting = [protocol.Connection(str(daemon.socket), 60) for _ in range(MOST_COMMANDS + 1)]
+        for connection in waiting:
+            held.callback(connection.close)
+            connection.send({"type": "capture", "target": {}})
+        assert select.select([connection.socket for connection in waiting], [], [], 60)[0]
+        assert "commands of one owner" in ask_as(0, daemon, messages.GetStatus())
+        assert ask_as(OTHER_UID, daemon, messages.GetStatus())["jobs"] == []
 
 
 def test_the_agent_does_not_talk_to_another_users_socket(daemon):

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import json
 import os
 import signal
@@ -154,6 +155,16 @@ def unpickled_optimizer():
     optimizer.__setstate__({"defaults": {}, "state": {}, "param_groups": groups})
     for _ in loop.steps():
         optimizer.step()
+
+
+def endless_loader():
+    class Endless(DataLoader):
+        def __iter__(self):
+            epochs = (DataLoader.__iter__(self) for _ in itertools.count())
+            self._iterator = itertools.chain.from_iterable(epochs)
+            return self._iterator
+
+    loop.train(source=iter(Endless(torch.ones(3, 16))))
 
 
 def scripted_save():

@@ -21,8 +21,11 @@ from common import (
 from support import wait_until
 
 from underrun import protocol
+from underrun.daemon.peers import MAX_COMMANDS_PER_OWNER
 
 MAX_MIB_PER_PEER = 1.0
+DEAF_COMMANDS = MAX_COMMANDS_PER_OWNER - 4
+"""The crowd has our owner, whose last commands we need ourselves."""
 EVICTION_S = 400
 """The HTTP server keeps an idle connection for 330 s."""
 FILE_BYTES = 4 * protocol.MAX_FRAME_BYTES
@@ -43,8 +46,8 @@ def run(short, seed):
         before_mib = private_mib(daemon.program.pid)
         with contextlib.ExitStack() as held, ThreadPoolExecutor() as pool:
             stalled = pool.submit(upload, daemon, content, share=0.5, hang_up=False)
-            for _ in range(crowd):
-                hold_deaf_and_mute(daemon, held, stored)
+            for number in range(crowd):
+                hold_deaf_and_mute(daemon, held, stored if number < DEAF_COMMANDS else None)
             capture = daemon.capture(job.pid)
             assert capture["state"] == "done", capture["reason"]
             # It fails, or with py-spy on the PATH it has stacks. Half a trace is never kept.
@@ -81,12 +84,13 @@ def upload(daemon, content, share, hang_up=True):
 
 def hold_deaf_and_mute(daemon, held, stored):
     """Four connections: on the socket and over HTTP, one that never reads and one that is mute."""
-    name = stored["processes"][0]["files"]["trace"]
     deaf, _ = (
         held.enter_context(contextlib.closing(protocol.Connection(str(daemon.socket), 60)))
         for _ in range(2)
     )
-    deaf.send({"type": "read", "id": stored["id"], "name": name})
+    if stored:
+        name = stored["processes"][0]["files"]["trace"]
+        deaf.send({"type": "read", "id": stored["id"], "name": name})
     address = urlsplit(daemon.url)
     deaf, _ = (
         held.enter_context(socket.create_connection((address.hostname, address.port)))

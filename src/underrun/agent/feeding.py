@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from threading import get_ident
 from time import perf_counter
 from types import ModuleType
@@ -20,8 +21,6 @@ from .recorder import DATA, MAX_LOADERS, Loader, Recorder, gc_total_s
 
 if TYPE_CHECKING:
     from .runtime import Agent
-
-_NOT_YET_FETCHED = object()
 
 
 def install(agent: Agent) -> None:
@@ -53,9 +52,11 @@ def _watch_loaders(agent: Agent) -> None:
         recorder = agent.recorder
         if is_compiling() or get_ident() != recorder.thread:
             return fetch(iterator)
-        loader: Loader = iterator._underrun_loader
+        loader = recorder.feeder
         if (
-            loader is not recorder.feeder
+            loader is None
+            or loader.iterator() is not iterator
+            or not iterator._num_yielded
             or recorder.phase is not None
             or not is_grad_enabled()
             or (agent.tracer is not None and agent.tracer.session is not None)
@@ -70,7 +71,7 @@ def _watch_loaders(agent: Agent) -> None:
             recorder.phase = None
             now = recorder.progressed_at = perf_counter()
             wait_s = now - gc_total_s[0] - recorder.rare_s - began
-            if recorder.evaluating_since is None:
+            if wait_s > 0.0 and recorder.evaluating_since is None:
                 recorder.data_s += wait_s
                 loader.wait_s += wait_s
                 if wait_s > recorder.longest_wait_s:
@@ -78,7 +79,7 @@ def _watch_loaders(agent: Agent) -> None:
 
     def fetching_unusually(iterator: Any, recorder: Recorder) -> Any:
         loader = _loader(recorder, iterator._dataset, iterator._num_workers, iterator._pin_memory)
-        iterator._underrun_loader = loader
+        loader.iterator = weakref.ref(iterator)
         if loader is not recorder.feeder or not is_grad_enabled():
             recorder.turn_to(loader, is_grad_enabled())
         _between_steps(agent)
@@ -95,11 +96,8 @@ def _watch_loaders(agent: Agent) -> None:
         loader.restarts += 1
         recorder.turn_to(loader, is_grad_enabled())
         _between_steps(agent)
-        if (kept := getattr(source, "_iterator", None)) is not None:  # By persistent workers.
-            kept._underrun_loader = _NOT_YET_FETCHED
         return recorder.wait_for(loader, original, source, True)
 
-    dataloader._BaseDataLoaderIter._underrun_loader = _NOT_YET_FETCHED
     dataloader._BaseDataLoaderIter.__next__ = fetching
     wrap(dataloader.DataLoader, "__iter__", starting_epoch)
 

@@ -42,12 +42,18 @@ gc_total_s = [0.0]
 """A collection on any thread holds the GIL, and so the training thread."""
 
 
+def nobody() -> None:
+    """Like a weak reference that is dead."""
+
+
 class Loader:
     """One DataLoader of the job."""
 
     def __init__(self, index: int, facts: dict[str, Any]) -> None:
         self.index = index
         self.facts = facts
+        self.iterator: Callable[[], Any] = nobody
+        """Refers to the one that gave its last batch."""
         self.batches = self.restarts = 0
         self.wait_s = 0.0
         self.last_step = -2
@@ -161,6 +167,9 @@ class Recorder:
         """Readers need no lock, as a place in the ring only gains rows or changes their form."""
         if self.steps >= self._pack_at:  # Else another thread has just done it.
             full, number = self._batch, self._pack_at // BATCH
+            # Python 3.9 may run a signal handler between counting a step and noting it.
+            due = BATCH + 1 + self.steps - self._pack_at
+            full[:] = (full[:1] * (due - len(full)) + full)[-due:]
             self._pack_at += BATCH
             self._batch = self._ring[number % BATCHES] = full[BATCH:]
             self._ring[(number - 1) % BATCHES] = _rows(full[: BATCH + 1])

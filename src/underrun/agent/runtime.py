@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import imports
 from .link import Link
-from .recorder import Recorder
+from .recorder import Recorder, nobody
 
 if TYPE_CHECKING:
     from .hooks import Hooks
@@ -25,10 +25,6 @@ _MAX_OPTIMIZERS = 10_000
 
 class _Explicit:
     """Stands for `underrun.step` among the optimizers."""
-
-
-def _nobody() -> None:
-    """Like a weak reference that is dead."""
 
 
 class Agent:
@@ -46,7 +42,7 @@ class Agent:
         """`rank` and `world_size`, once they are known."""
         self.usage: dict[str, Any] = {}
         self.chores_due = True
-        self.only_to_time: Callable[[], object] = _nobody
+        self.only_to_time: Callable[[], object] = nobody
         """Refers to the counted optimizer, while its steps call for nothing but timing."""
         self._link: Link | None = None
         self._counted: int | None = None
@@ -74,11 +70,11 @@ class Agent:
 
     def wake(self) -> None:
         """Has the next step look for work. Call it after that work has been set out."""
-        self.only_to_time = _nobody
+        self.only_to_time = nobody
 
     def stepped(self, source: object) -> None:
         """Counts one optimizer: the first, until another steps twice without it."""
-        self.only_to_time = _nobody
+        self.only_to_time = nobody
         if self.graph_takes_the_step is not None and self.graph_takes_the_step():
             return
         optimizer = id(source)
@@ -95,12 +91,12 @@ class Agent:
         self.recorder.thread = get_ident()
         self.recorder.end_step()
         # Set before the checks below, so that no `wake` can slip between.
-        self.only_to_time = weakref.ref(source) if self.graph_takes_the_step is None else _nobody
+        self.only_to_time = weakref.ref(source) if self.graph_takes_the_step is None else nobody
         if self.chores_due:
             self.do_chores()
         tracer = self.tracer
         if tracer is not None and tracer.script is not None:
-            self.only_to_time = _nobody
+            self.only_to_time = nobody
             tracer.at_step()
 
     def step(self, samples: object) -> None:

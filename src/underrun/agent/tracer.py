@@ -183,9 +183,9 @@ class Tracer:
             return
         size = (known.events_per_step() or request.events) * (1.6 if request.stacks else 1)
         steps = max(1, min(request.steps, int(request.events / size)))
-        if steps < request.steps and request.events >= MAX_EVENTS:
-            capture.notes.append(f"cut to fit the limit of {MAX_EVENTS:,} events")
         yield from self._record(capture, steps, warm_up)
+        if capture.steps == steps < request.steps and request.events >= MAX_EVENTS:
+            capture.notes.append(f"cut to fit the limit of {MAX_EVENTS:,} events")
 
     def _measure_a_step(self) -> Script:
         """Nothing counts events as they are recorded, so one step is recorded only to count."""

@@ -83,7 +83,9 @@ class Control:
         if not chosen:
             raise UnderrunError(self.why_no_match(target))
         idle = [(local, processes) for local, processes in chosen if not local.capturing]
-        reason = f"asked for by {'an administrator' if self._owner is None else self._owner}"
+        _, own = chosen[0]
+        name = own[0].job.user or self._owner
+        reason = f"asked for by {'an administrator' if self._owner is None else name}"
         start = self._state.captures.start
         return [start(local, some, "manual", reason, options) for local, some in idle or chosen]
 

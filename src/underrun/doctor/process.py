@@ -45,7 +45,7 @@ def _diagnose(process: psutil.Process, socket: Path, status: Status | None) -> t
     if children := registered & {child.pid for child in process.children(recursive=True)}:
         return (
             "it is a launcher",
-            f"Use its children instead: {', '.join(map(str, sorted(children)))}.",
+            f"Use one of these instead: {', '.join(map(str, sorted(children)))}.",
         )
     if not any(name.startswith(("python", "libpython")) for name in mapped):
         return "it is not a Python process", "Name the process that trains."
