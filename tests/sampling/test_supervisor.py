@@ -2,6 +2,7 @@
 
 import ctypes.util
 import os
+import socket
 import subprocess
 import sys
 
@@ -209,3 +210,16 @@ def test_a_stuck_child_dies_with_a_killed_daemon(nvml):
         finally:
             daemon.kill()
     wait_until(lambda: not nvml.in_use(), "the child to die")
+
+
+def test_a_child_whose_daemon_has_gone_leaves_in_silence(nvml):
+    ours, theirs = socket.socketpair()
+    command = [sys.executable, "-m", "underrun.sampling.nvml", str(os.getpid())]
+    with theirs:
+        child = subprocess.Popen(
+            command, stdin=theirs, stderr=subprocess.PIPE, env=os.environ | nvml.env
+        )
+    with ours:
+        ours.sendall(b'{"interval_s": 1, "timeout_s": 5}\n')
+        assert ours.recv(1)  # The rest stays unread, which resets the connection.
+    assert (child.communicate()[1], child.returncode) == (b"", 0)

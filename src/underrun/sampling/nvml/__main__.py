@@ -3,6 +3,7 @@
 Usage: python -m underrun.sampling.nvml PARENT_PID
 """
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -35,4 +36,5 @@ def main(parent_pid: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    with contextlib.suppress(ConnectionError):  # The daemon was killed, a moment before us.
+        main(int(sys.argv[1]))
