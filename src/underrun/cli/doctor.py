@@ -16,6 +16,7 @@ from underrun.doctor.process import check_process
 from underrun.errors import UnderrunError
 from underrun.records.messages import GetStatus
 from underrun.records.status import Status
+from underrun.report.terminal import print_unpadded
 from underrun.settings.paths import find_socket
 from underrun.text import printable
 
@@ -44,5 +45,5 @@ def command(pid: int | None, socket: Path | None, as_json: bool) -> None:
         for check in checks:
             words = Text(printable(f"{check.finding} {check.remedy or ''}".strip()))
             table.add_row(Text(check.state, _COLOURS[check.state]), check.name, words)
-        console().print(table)
+        print_unpadded(table, console())
     sys.exit(any(check.state == "failed" for check in checks))

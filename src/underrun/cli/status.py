@@ -12,6 +12,7 @@ from underrun.cli.common import console, json_option, print_json, socket_option
 from underrun.records.messages import GetStatus
 from underrun.records.status import Status
 from underrun.report.status import status_view
+from underrun.report.terminal import print_unpadded
 
 
 @click.command("status")
@@ -31,7 +32,7 @@ def command(watch: bool, socket: Path | None, as_json: bool) -> None:
             elif live:
                 live.update(status_view(status), refresh=True)
             else:
-                screen.print(status_view(status))
+                print_unpadded(status_view(status), screen)
             if not watch:
                 return
             time.sleep(1)

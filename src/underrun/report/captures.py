@@ -9,7 +9,7 @@ from rich.text import Text
 
 from underrun.records.analysis import Analysis
 from underrun.records.captures import Capture, CapturedNode, CapturedProcess
-from underrun.report.terminal import print_analysis, print_verdict
+from underrun.report.terminal import print_analysis, print_unpadded, print_verdict
 from underrun.text import counted, duration, printable
 
 MOST_PROCESSES = 8
@@ -30,7 +30,7 @@ def print_captures(captures: Sequence[Capture], console: Console) -> None:
         first_sentence = outcome[1].partition(". ")[0]
         cells = (capture.id, capture.job.id, capture.trigger, outcome[0], first_sentence)
         table.add_row(*(Text(printable(cell)) for cell in cells))
-    console.print(table)
+    print_unpadded(table, console)
 
 
 def print_capture(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console, JustifyMethod
+from rich.console import Console, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -246,8 +246,12 @@ def _print_table(
 
 
 def _print(renderable: Text | Table, console: Console) -> None:
-    """Without the spaces that rich pads lines with, which spoil a report that is pasted."""
-    options = console.options.update_width(min(console.width, MAX_WIDTH))
+    print_unpadded(renderable, console, min(console.width, MAX_WIDTH))
+
+
+def print_unpadded(renderable: RenderableType, console: Console, width: int | None = None) -> None:
+    """Without the spaces that rich pads lines with, which spoil what is pasted."""
+    options = console.options.update_width(width or console.width)
     for segments in console.render_lines(renderable, options, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
