@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from threading import get_ident
 from time import perf_counter
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -30,7 +29,7 @@ def install(agent: Agent) -> None:
 
 def _watch_evaluation(agent: Agent) -> None:
     def evaluating(original: Function, module: object, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and get_ident() == agent.recorder.thread:
+        if not is_compiling() and agent.recorder.on_training_thread():
             agent.recorder.see_sign_of_evaluation(type(module))
             _between_steps(agent)
         return original(module, *args, **kwargs)
@@ -50,7 +49,7 @@ def _watch_loaders(agent: Agent) -> None:
     def fetching(iterator: Any) -> Any:
         """Runs in every step, where a call costs a microsecond. So it does without `wrap`."""
         recorder = agent.recorder
-        if is_compiling() or get_ident() != recorder.thread:
+        if is_compiling() or not recorder.on_training_thread():
             return fetch(iterator)
         loader = recorder.feeder
         if (
@@ -59,7 +58,7 @@ def _watch_loaders(agent: Agent) -> None:
             or not iterator._num_yielded
             or recorder.phase is not None
             or not is_grad_enabled()
-            or (agent.tracer is not None and agent.tracer.session is not None)
+            or recorder.traced
         ):
             return fetching_unusually(iterator, recorder)
         loader.batches += 1
@@ -88,7 +87,7 @@ def _watch_loaders(agent: Agent) -> None:
 
     def starting_epoch(original: Function, source: Any, /) -> Any:
         recorder = agent.recorder
-        if is_compiling() or get_ident() != recorder.thread:
+        if is_compiling() or not recorder.on_training_thread():
             return original(source)
         loader = _loader(recorder, source.dataset, source.num_workers, source.pin_memory)
         loader.facts["persistent"] = bool(source.persistent_workers)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import gc
 import sys
-from threading import get_ident
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +46,7 @@ def install(agent: Agent) -> None:
 
 def _timed(agent: Agent, phase: int, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     recorder, tracer = agent.recorder, agent.tracer
-    if get_ident() != recorder.thread or recorder.phase == phase or tracer is None:
+    if not recorder.on_training_thread() or recorder.phase == phase or tracer is None:
         return original(*args, **kwargs)
     recorder.sites[PHASES[phase]] = stacks.walk(sys._getframe())
     began, outer, recorder.phase = recorder.mark(), recorder.phase, phase

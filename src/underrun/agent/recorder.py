@@ -11,6 +11,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 from operator import sub
+from threading import RLock, get_ident
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -66,7 +67,10 @@ class Recorder:
         self.steps = 0
         self.samples: int | None = None
         self.thread: int | None = None
-        """The training thread: the one that ended the last step."""
+        """The training thread: the one that ends the steps."""
+        self.on_training_thread: Callable[[], object] = nobody
+        self.traced = False
+        """Whether our profiler is on."""
         self.step_ended_at = self.progressed_at = perf_counter()
         self.phase: int | None = None
         """What the training thread is inside of now."""
@@ -87,6 +91,13 @@ class Recorder:
         self._pack_at = BATCH
         self._signs: dict[object, tuple[int, bool]] = {}
         self._has_been_fed = False
+
+    def adopt_this_thread(self) -> None:
+        """Asking a lock whether one holds it is cheaper than comparing threads' ids."""
+        if not self.on_training_thread():
+            lock: Any = RLock()
+            lock.acquire()
+            self.thread, self.on_training_thread = get_ident(), lock._is_owned
 
     def end_step(self) -> None:
         """Several threads may call this at once, which costs accuracy and nothing more."""

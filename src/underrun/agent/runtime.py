@@ -9,7 +9,6 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from . import imports
@@ -88,7 +87,7 @@ class Agent:
             self._counted = optimizer
         if self._uncounted:
             self._uncounted.clear()
-        self.recorder.thread = get_ident()
+        self.recorder.adopt_this_thread()
         self.recorder.end_step()
         # Set before the checks below, so that no `wake` can slip between.
         self.only_to_time = weakref.ref(source) if self.graph_takes_the_step is None else nobody

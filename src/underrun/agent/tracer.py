@@ -240,6 +240,7 @@ class Tracer:
         if not hasattr(self._local, "watch"):
             self._local.watch = _ThreadWatch(self)
         session = self.session = kineto.Session(on_gpu, options)
+        self._recorder.traced = True
         try:
             yield session
         except Interrupted as interruption:
@@ -251,6 +252,7 @@ class Tracer:
                 session.stop(teardown)
             finally:
                 self.session, self.overdue_at = None, float("inf")
+                self._recorder.traced = False
                 if on_gpu:
                     self._gpu_stopped_at, self._tearing_down = perf_counter(), teardown
 
