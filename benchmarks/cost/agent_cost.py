@@ -13,46 +13,46 @@ from support import free_port, wait_until
 JOB = Path(__file__).with_name("job.py")
 USUAL_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": None}
 RUNS = 3
+TOOLS = ("underrun", "traceml", "gpuprof")
 
 
 def per_step(scratch, peers):
     with Daemon() as daemon:
-        env = {**USUAL_ALLOCATOR, "PYTHONPATH": "", "UNDERRUN_SOCKET": daemon.socket}
+        for kind, what, most_us in (
+            ("step", "an optimizer's step", 3),
+            ("fetch", "that and a fetch", 5),
+        ):
+            runs = [overhead(daemon, scratch, peers, "underrun", kind) for _ in range(RUNS)]
+            added_us = medians(runs)["added_us"]
+            yield f"Added to {what}: {added_us:.1f} µs", added_us < most_us
+        rounds = [[overhead(daemon, scratch, peers, t, "full") for t in TOOLS] for _ in range(RUNS)]
+    ours, *others = map(medians, zip(*rounds, strict=True))
+    yield f"The agent's thread: {ours['thread_share']:.2%} of a core", ours["thread_share"] < 0.003
+    for peer, theirs in zip(TOOLS[1:], others, strict=True):
+        # By shares of the twin's step, as the machine's pace changes from one process to the next.
+        met = ours["share"] <= theirs["share"] / 10
+        yield f"Added to a training step: {describe(ours)}; {peer} {describe(theirs)}", met
 
-        def measure(tool, kind):
-            output, results = scratch / "result.json", []
-            for _ in range(RUNS):
-                ports = (f"--master-port={free_port()}", f"--aggregator-port={free_port()}")
-                launcher = {
-                    "underrun": (sys.executable, JOB),
-                    "gpuprof": (peers / "python", JOB),
-                    "traceml": (
-                        peers / "traceml",
-                        "run",
-                        JOB,
-                        *ports,
-                        "--aggregator-bind-host=127.0.0.1",
-                        "--args",
-                    ),
-                }[tool]
-                output.unlink(missing_ok=True)
-                with daemon.run(*launcher, "overhead", tool, kind, output, env=env, cwd=scratch):
-                    wait_until(lambda: output.exists() and output.read_text(), tool, 300)
-                results.append(json.loads(output.read_text()))
-            return {key: statistics.median(r[key] for r in results) for key in results[0]}
 
-        step, fetch = (measure("underrun", kind)["added_us"] for kind in ("step", "fetch"))
-        yield f"Added to an optimizer's step: {step:.1f} µs", step < 3
-        yield f"Added to a step and its fetch: {fetch:.1f} µs", fetch < 5
-        ours = measure("underrun", "full")
-        share = ours["thread_share"]
-        yield f"The agent's thread: {share:.2%} of a core", share < 0.003
-        for peer in ("traceml", "gpuprof"):
-            theirs = measure(peer, "full")["added_us"]
-            figure = (
-                f"Added to a {ours['plain_us']:.0f} µs training step: {ours['added_us']:.1f} µs"
-            )
-            yield f"{figure}; {peer} {theirs:.0f} µs", ours["added_us"] <= theirs / 10
+def overhead(daemon, scratch, peers, tool, kind):
+    ports = (f"--master-port={free_port()}", f"--aggregator-port={free_port()}")
+    traceml = (peers / "traceml", "run", JOB, *ports, "--aggregator-bind-host=127.0.0.1", "--args")
+    launchers = {"underrun": (sys.executable, JOB), "gpuprof": (peers / "python", JOB)}
+    env = {**USUAL_ALLOCATOR, "PYTHONPATH": "", "UNDERRUN_SOCKET": daemon.socket}
+    output = scratch / "result.json"
+    output.unlink(missing_ok=True)
+    command = (*launchers.get(tool, traceml), "overhead", tool, kind, output)
+    with daemon.run(*command, env=env, cwd=scratch):
+        result = json.loads(wait_until(lambda: output.exists() and output.read_text(), tool, 300))
+    return {**result, "share": result["added_us"] / result["plain_us"]}
+
+
+def medians(runs):
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+
+def describe(result):
+    return "{added_us:.1f} µs of {plain_us:.0f}, {share:.1%}".format_map(result)
 
 
 def pause(*_):
