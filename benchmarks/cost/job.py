@@ -134,8 +134,8 @@ def switch_on(tool, model, step, stack):
 
 def agent_thread_share(step):
     """Of a core, at 100 steps a second."""
-    thread = next(thread for thread in threading.enumerate() if thread.name == "underrun")
-    clock = time.pthread_getcpuclockid(thread.ident)
+    (ident,) = set(sys._current_frames()) - {thread.ident for thread in threading.enumerate()}
+    clock = time.pthread_getcpuclockid(ident)
     for seconds in (3, 20):  # The first round lets it catch up with the fast steps.
         cpu, began = time.clock_gettime(clock), time.monotonic()
         while time.monotonic() - began < seconds:

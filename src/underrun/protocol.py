@@ -7,11 +7,11 @@ added, with a default, and both sides ignore fields and messages that they do no
 
 from __future__ import annotations
 
-import json
 import os
 import socket
 import struct
 from collections.abc import Iterator
+from json import dumps, loads
 from typing import Any
 
 VERSION = 1
@@ -78,15 +78,46 @@ def parse_header(header: bytes) -> tuple[int, int]:
     return kind, length
 
 
-def peer_credentials(connection: socket.socket) -> tuple[int, int]:
+def peer_credentials(connection: socket.SocketType) -> tuple[int, int]:
     """The pid and uid at the other end, by the kernel's word."""
     raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, _ = _CREDENTIALS.unpack(raw)
     return pid, uid
 
 
-class Connection:
-    """The blocking end, for agents and commands. Failures are OSError or ProtocolError."""
+class Endpoint:
+    """Sends and receives frames, blocking. Failures are OSError or ProtocolError."""
+
+    def send_frame(self, data: bytes) -> None:
+        raise NotImplementedError
+
+    def _read_some(self, count: int) -> bytes:
+        raise NotImplementedError
+
+    def send(self, message: Message) -> None:
+        self.send_frame(frame(MESSAGE, dumps(message).encode()))
+
+    def receive(self) -> Message | bytes:
+        kind, length = parse_header(self._read(HEADER.size))
+        body = self._read(length)
+        if kind == CHUNK:
+            return body
+        try:
+            return dict(loads(body))
+        except (TypeError, ValueError) as error:
+            raise ProtocolError(f"a message is not a JSON object: {error}") from error
+
+    def _read(self, count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            if not (more := self._read_some(count - len(data))):
+                raise ConnectionResetError("the daemon closed the connection")
+            data += more
+        return data
+
+
+class Connection(Endpoint):
+    """A command's connection to the daemon."""
 
     def __init__(self, path: str, timeout_s: float) -> None:
         self.socket = socket.socket(socket.AF_UNIX)
@@ -97,30 +128,11 @@ class Connection:
             self.socket.close()
             raise
 
-    def send(self, message: Message) -> None:
-        self.send_frame(frame(MESSAGE, json.dumps(message).encode()))
-
     def send_frame(self, data: bytes) -> None:
-        # A job may have restored SIGPIPE's default action, which is to die.
         self.socket.sendall(data, socket.MSG_NOSIGNAL)
-
-    def receive(self) -> Message | bytes:
-        kind, length = parse_header(self._read(HEADER.size))
-        body = self._read(length)
-        if kind == CHUNK:
-            return body
-        try:
-            return dict(json.loads(body))
-        except (TypeError, ValueError) as error:
-            raise ProtocolError(f"a message is not a JSON object: {error}") from error
 
     def close(self) -> None:
         self.socket.close()
 
-    def _read(self, count: int) -> bytes:
-        data = b""
-        while len(data) < count:
-            if not (more := self.socket.recv(count - len(data))):
-                raise ConnectionResetError("the daemon closed the connection")
-            data += more
-        return data
+    def _read_some(self, count: int) -> bytes:
+        return self.socket.recv(count)

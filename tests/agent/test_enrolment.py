@@ -105,7 +105,8 @@ def test_a_process_without_torch_loads_next_to_nothing_and_sees_nothing_of_ours(
     code = "import sys, json; print(json.dumps([list(sys.modules), sys.path]))"
     modules, path = json.loads(python(daemon, code))
     plain_modules, plain_path = json.loads(python(daemon, code, PYTHONPATH=""))
-    ours = {"sitecustomize", "_underrun", "_underrun.agent", "_underrun.agent.imports"}
+    ours = {"sitecustomize", "_underrun", "_underrun.agent"}
+    ours |= {"_underrun.agent.imports", "_underrun.agent.failures"}
     assert set(modules) - set(plain_modules) <= ours | {"__future__"}
     assert path == plain_path
 
@@ -120,11 +121,19 @@ def test_an_existing_sitecustomize_still_runs(daemon, tmp_path):
 def test_importing_torch_starts_no_thread_and_leaves_dynamo_unloaded(daemon):
     code = (
         "import sys, threading, warnings; warnings.simplefilter('ignore'); import torch, pickle\n"
-        "from _underrun.agent.imports import failures\n"
+        "from _underrun.agent.failures import problems\n"
         "pickle.dumps(torch.save)\n"
-        "print(threading.active_count(), 'torch._dynamo' in sys.modules, failures)"
+        "print(len(sys._current_frames()), 'torch._dynamo' in sys.modules, problems)"
     )
     assert python(daemon, code) == "1 False []\n"
+
+
+def test_the_agent_imports_nothing_that_a_file_beside_the_job_could_stand_in_for(daemon):
+    code = "import sys, torch, json; print(json.dumps(list(sys.modules)))"
+    added = set(json.loads(python(daemon, code))) - set(
+        json.loads(python(daemon, code, PYTHONPATH=""))
+    )
+    assert {name for name in added if not name.startswith("_underrun")} <= {"sitecustomize"}
 
 
 def test_underrun_disable_opts_out(daemon):

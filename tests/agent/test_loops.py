@@ -7,7 +7,7 @@ import signal
 import pytest
 from support import wait_until
 
-from underrun.agent.recorder import BATCH, ROW
+from underrun.agent.recorder import ROW
 from underrun.protocol import STEP_COLUMNS
 
 
@@ -46,7 +46,7 @@ def test_a_loop_is_counted_timed_and_captured(daemon, kind, phases):
 
 
 def test_every_fetch_is_timed_and_the_start_of_an_epoch_is_told_apart(daemon):
-    daemon.train("loops.py", "short_epochs", steps=2 * BATCH)
+    daemon.train("loops.py", "short_epochs", steps=200)
     recording = daemon.evidence(daemon.capture(), "recording")
     packed = ROW.iter_unpack(base64.b64decode(recording["steps"]))
     rows = [dict(zip(STEP_COLUMNS, row, strict=True)) for row in packed]

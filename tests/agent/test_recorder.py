@@ -5,25 +5,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from underrun.agent import recorder as module
+from underrun.agent.evaluation import EvaluationDetector
 from underrun.agent.recorder import CHECKPOINT, ROW, Loader, Recorder
 from underrun.protocol import STEP_COLUMNS
 
 
 class Job:
-    def __init__(self, patch):
+    def __init__(self):
         self.now = 0.0
-        patch.setattr(module, "perf_counter", lambda: self.now)
-        self.recorder = Recorder()
+        self.recorder = Recorder(lambda: self.now)
+        self.evaluation = EvaluationDetector(self.recorder)
         self.training, self.validation = Loader(0, {}), Loader(1, {})
         for _ in range(3):
             self.step()
 
     def fetch(self, loader, seconds=0.25, with_grad=True):
-        self.recorder.turn_to(loader, with_grad)
-        self.recorder.wait_for(loader, self.wait, seconds, False)
-
-    def wait(self, seconds):
+        self.evaluation.note_fetch(loader, with_grad)
+        began = self.recorder.mark()
         self.now += seconds
+        if not self.evaluation.active:
+            self.recorder.charge_wait(loader, began, False)
 
     def spend(self, phase, seconds, inside=lambda: None):
         began = self.recorder.mark()
@@ -38,6 +39,7 @@ class Job:
     def step(self):
         self.fetch(self.training)
         self.now += 1
+        self.evaluation.end()
         self.recorder.end_step()
         steps = self.recorder.steps
         rows = ROW.iter_unpack(self.recorder.rows(steps, steps))
@@ -45,8 +47,8 @@ class Job:
 
 
 @pytest.fixture
-def job(monkeypatch):
-    return Job(monkeypatch)
+def job():
+    return Job()
 
 
 def test_nested_phases_are_counted_once(job):
@@ -58,7 +60,7 @@ def test_nested_phases_are_counted_once(job):
 @pytest.mark.parametrize("sign", ["eval", "no_grad"])
 def test_evaluation_is_no_part_of_a_step_but_a_checkpoint_in_it_is(job, sign):
     if sign == "eval":
-        job.recorder.see_sign_of_evaluation("model")
+        job.evaluation.note_sign("model")
     job.fetch(job.validation, 10, with_grad=sign == "eval")
     job.spend(CHECKPOINT, 4)
     row = job.step()
@@ -74,7 +76,7 @@ def test_many_batches_from_another_loader_are_evaluation(job):
 def test_a_sign_in_every_step_is_part_of_the_step(job):
     rows = []
     for _ in range(4):
-        job.recorder.see_sign_of_evaluation("model")
+        job.evaluation.note_sign("model")
         job.now += 2
         rows.append(job.step())
     assert [row["duration"] for row in rows[1:]] == [3.25] * 3
@@ -93,9 +95,8 @@ def test_accumulating_over_many_batches_of_two_loaders_is_training(job):
 @given(st.integers(0, 40), st.integers(-5, 50), st.integers(0, 10))
 def test_the_ring_gives_back_the_steps_that_it_still_holds(extra, first, short_by):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, "BATCH", 4)
-        patch.setattr(module, "BATCHES", 3)
-        job = Job(patch)
+        patch.setattr(module, "CAPACITY", 8)
+        job = Job()
         for _ in range(extra):
             job.step()
         steps, last = job.recorder.steps, job.recorder.steps - short_by
@@ -103,19 +104,11 @@ def test_the_ring_gives_back_the_steps_that_it_still_holds(extra, first, short_b
     assert ends == [1.25 * n for n in range(max(first, 2, steps - 7), last + 1)]
 
 
-def test_a_step_that_was_counted_and_not_noted_spoils_only_its_batch(job):
-    job.recorder.steps += 1
-    for _ in range(module.BATCH):
-        row = job.step()
-    assert (row["ended_at"], row["duration"]) == (job.now, 1.25)
-    assert len(job.recorder.durations(1, job.recorder.steps)) == job.recorder.steps - 1
-
-
 def test_a_routine_sign_does_not_hide_a_real_pass(job):
     for _ in range(3):
-        job.recorder.see_sign_of_evaluation("frozen layer")
+        job.evaluation.note_sign("frozen layer")
         job.step()
-    job.recorder.see_sign_of_evaluation("frozen layer")
+    job.evaluation.note_sign("frozen layer")
     job.fetch(job.validation, 10, with_grad=False)
     assert job.step()["evaluation"] == 10
 

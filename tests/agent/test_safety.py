@@ -27,9 +27,7 @@ def test_a_captured_job_ends_with_the_same_weights_output_and_status(daemon):
         assert daemon.capture(**extras)["processes"][0]["steps"] == 5
     status = job.finish()
     reference = unwatched("train.py", re.search(r"steps (\d+)", job.output)[1])
-    # With --memory, torch itself warns once of blocks that were allocated before the capture.
-    output = re.sub(r".*allocated before the profiling started.*\n", "", job.output)
-    assert (status, output) == (reference.returncode, reference.stdout + reference.stderr)
+    assert (status, job.output) == (reference.returncode, reference.stdout + reference.stderr)
 
 
 def test_the_profiler_runs_on_the_training_thread_and_keeps_its_ranges(daemon):
@@ -106,6 +104,8 @@ def test_it_yields_to_the_jobs_own_profiler(daemon, scenario):
         ("validation", "validated", "evaluation pass"),
         ("endless_inference", "released", "far longer than usual"),
         ("endless_compiled_inference", "released", "far longer than usual"),
+        ("endless_arithmetic", "released", "far longer than usual"),
+        ("endless_inference_on_a_thread", "released", "far longer than usual"),
         ("forks", "forked", "forked"),
     ],
 )
@@ -164,6 +164,11 @@ def test_it_stands_back_from_other_tools(daemon, variable):
     capture = daemon.capture()
     assert "another tool" in note(capture)
     assert "trace" not in capture["processes"][0]["files"]
+
+
+def test_an_injection_path_of_none_is_no_other_tool(daemon):
+    daemon.train("train.py", env={"CUDA_INJECTION64_PATH": "none"})
+    assert daemon.capture()["processes"][0]["steps"] == 5
 
 
 @pytest.mark.parametrize("scenario", ["huge_step", "huge_step_without_grad"])

@@ -120,6 +120,21 @@ def endless_compiled_inference():
     endless_inference()
 
 
+def endless_arithmetic():
+    def compute():
+        while loop.is_profiled():
+            torch.ones(16).sum()
+        print("released")
+
+    when_profiled(compute, skip=3)
+
+
+def endless_inference_on_a_thread():
+    thread = threading.Thread(target=endless_inference)
+    thread.start()
+    thread.join()
+
+
 def signals_in_collections():
     """Every alarm lands inside a collection, and each must reach the job."""
 
@@ -195,7 +210,7 @@ def thread_ends():
 def forks():
     def check_worker(_):
         assert not loop.is_profiled()
-        assert "underrun" not in [thread.name for thread in threading.enumerate()]
+        assert not [frame for frame in sys._current_frames().values() if "underrun/" in str(frame)]
         assert not is_connected_to_the_daemon()
 
     def start_workers():

@@ -1,13 +1,19 @@
 """Runs inside the job, under its interpreter, with only the standard library and torch.
 
-Imports are relative, since the bootstrap loads this package under another name. This module and
-`imports` load in every Python process of a job; the rest loads only when it is needed.
+Imports are relative, since the bootstrap loads this package under another name. This module,
+`imports` and `failures` load in every Python process of a job; the rest loads with torch.
+
+The agent imports functions by name (`from time import time`), so that it never calls a mock that
+the job puts in their place later.
 """
 
 import os
 import sys
+from _thread import get_ident, start_new_thread  # Before gevent or eventlet can replace them.
 
 from .imports import when_imported
+
+__all__ = ["enrol", "get_ident", "start_new_thread"]
 
 
 def enrol() -> None:

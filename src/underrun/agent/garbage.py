@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate, repeat
 from time import perf_counter
-from typing import Any
+
+from .atomic import calls
 
 Callback = Callable[[str, object], object]
 
@@ -26,10 +27,5 @@ def timer(total_s: list[float]) -> Callback:
 
 def callback(at_start: Iterator[object], at_stop: Iterator[object]) -> Callback:
     """For `gc.callbacks`, which calls it with "start" or "stop". Advances that iterator."""
-    moments = {"start": property(partial(next, at_start)), "stop": property(partial(next, at_stop))}
-    return partial(getattr, type("Moments", (), moments)())
-
-
-def calls(function: Callable[[], Any]) -> Iterator[Any]:
-    """Calls a function for each item, without end."""
-    return iter(function, object())
+    phases = {"start": property(partial(next, at_start)), "stop": property(partial(next, at_stop))}
+    return partial(getattr, type("Phases", (), phases)())

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import statistics
 
 from ..protocol import MAX_EVENTS
-from . import kineto
-from .recorder import Recorder
+from . import cuda, kineto, open_ranges
+from .recorder import Recorder, low_median
 
 EVENTS_PER_NODE = 28
 """Events in a trace per autograd node, as measured on small models. Rarely under a third of it."""
@@ -21,9 +20,15 @@ SLOWER = 1.1
 class Guards:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self.attached = True
+        self.attached = False
         self.job_profiles = False
+        self.closed_because: str | None = None
+        """Why no trace may ever begin again."""
         self.uses_cuda_graphs = False
+        self.swaps_tensors = False
+        """Recording shapes holds weak references to tensors, and swapping such a tensor raises."""
+        self.open_ranges = open_ranges.OpenRanges()
+        self.cupti = cuda.Cupti()
         self._nodes = (0, 0)
         self._nodes_per_step = 0.0
         self._measured: tuple[float, float] | None = None
@@ -38,7 +43,12 @@ class Guards:
             return "the agent could not attach to this torch: see `underrun doctor`"
         if self.job_profiles or kineto.enabled_here():
             return "the job runs a profiler of its own, and two at once would crash it"
-        if os.environ.get("CUDA_INJECTION64_PATH") or os.environ.get("KINETO_USE_DAEMON"):
+        if self.closed_because:
+            return self.closed_because
+        if self.open_ranges.unknown_end:
+            return open_ranges.STILL_OPEN
+        injected = os.environ.get("CUDA_INJECTION64_PATH", "").strip().lower() not in ("", "none")
+        if injected or os.environ.get("KINETO_USE_DAEMON"):
             return "another tool (Nsight or dynolog) holds the profiler"
         if self._stayed_slower:
             return "the job has stayed slower since its last trace"
@@ -67,7 +77,7 @@ class Guards:
         before = self._recorder.durations(first_step - COMPARED_STEPS - 3, first_step - 3)
         if len(before) >= MIN_COMPARED_STEPS:
             # The job was captured because it had slowed, perhaps only a few steps ago.
-            before_s = max(statistics.median(before), statistics.median(before[-3:]))
+            before_s = max(low_median(before), low_median(before[-3:]))
             self._before_capture = self._recorder.steps, before_s
 
     def review(self) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 
+from .failures import guarded
+
 TYPE_CHECKING = False  # `typing` is too slow to import in every process.
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -13,24 +15,14 @@ if TYPE_CHECKING:
 
     Callback = Callable[[ModuleType], object]
 
-failures: list[str] = []
-"""What went wrong in callbacks, which must never fail the job's import."""
-
 
 def when_imported(name: str, callback: Callback) -> None:
     if name in sys.modules:
-        _call(callback, sys.modules[name])
+        guarded(callback, sys.modules[name])
         return
     _finder.waiting.setdefault(name, []).append(callback)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-
-
-def _call(callback: Callback, module: ModuleType) -> None:
-    try:
-        callback(module)
-    except Exception as error:
-        failures.append(f"could not attach to {getattr(module, '__name__', module)}: {error!r}")
 
 
 class _Finder:
@@ -68,7 +60,7 @@ class _Loader:
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
         for callback in _finder.waiting.pop(self._spec.name, ()):
-            _call(callback, module)
+            guarded(callback, module)
 
 
 _finder = _Finder()

@@ -11,34 +11,40 @@ We make the three calls that `torch.profiler.profile` makes, since its own way c
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
-import json
 import os
 import re
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from enum import Enum
 from functools import partial
+from json import dumps
+from time import perf_counter, time
 from typing import Any
 
 import torch
-import torch.autograd.profiler as autograd_profiler
+from torch.autograd import _add_metadata_json, _profiler_enabled
+from torch.autograd.profiler import profile, record_function
 
-from . import cuda, garbage
-from .patching import Function, wrap
+from . import atomic, cuda, garbage, get_ident
+from .patching import Before, Patch
+from .python_calls import PythonCalls
+from .request import Options
 
 _C = torch._C._autograd
 _STAND_IN = re.compile(rb'"cat": "cpu_op",(\s*)"name": "underrun#(\d+)"')
 _MAX_NAME_LENGTH = 500
 _CLOCK_JUMP_S = 0.05
+_ERRORS_ONLY = 2
 
 
 def missing_feature() -> str | None:
     """The first thing that a safe capture needs and this torch lacks."""
     needs = {
         "_C._autograd._prepare_profiler", "_C._autograd._enable_profiler",
-        "_C._autograd._disable_profiler", "_C._profiler._RecordFunctionFast",
-        "_C._profiler.RecordScope.USER_SCOPE", "_C._current_graph_task_id",
-        "autograd.profiler._prepare_profiler", "autograd.profiler.profile.config",
+        "_C._autograd._disable_profiler", "_C._autograd._ProfilerResult.experimental_event_tree",
+        "_C._profiler._RecordFunctionFast", "_C._profiler.RecordScope.USER_SCOPE",
+        "_C._current_graph_task_id", "autograd.profiler._prepare_profiler",
     }  # fmt: skip
     for name in sorted(needs):
         found = torch
@@ -46,7 +52,7 @@ def missing_feature() -> str | None:
             found = getattr(found, part, None)
         if found is None:
             return f"torch.{name}"
-    return None if torch.autograd.kineto_available() else "Kineto"
+    return None if _C.kineto_available() else "Kineto"
 
 
 def in_backward() -> bool:
@@ -55,7 +61,7 @@ def in_backward() -> bool:
 
 def enabled_here() -> bool:
     """Whether any profiler is recording this thread."""
-    return bool(torch.autograd._profiler_enabled())
+    return bool(_profiler_enabled())
 
 
 def autograd_nodes() -> int:
@@ -63,52 +69,85 @@ def autograd_nodes() -> int:
     return int(getattr(_C, "_get_sequence_nr", int)())
 
 
-class Session:
-    """Prepared when made. Must be started and stopped on one thread, outside backward."""
+class _State(Enum):
+    """Whether it is recording is asked of the profiler itself."""
 
-    def __init__(self, on_gpu: bool, options: dict[str, bool]) -> None:
-        profile = autograd_profiler.profile(
-            use_kineto=True, use_device="cuda" if on_gpu else None, **options
+    NEW, PREPARED, STOPPING, STOPPED = range(4)
+
+
+class Session:
+    """Must be prepared, started and stopped on one thread, outside backward.
+
+    A signal handler of the job may raise between any two lines here. So each change is noted
+    before it is made, and `stop` undoes whatever has been done, however
+    often it is called.
+    """
+
+    def __init__(self, on_gpu: bool, options: Options) -> None:
+        settings = profile(
+            use_kineto=True,
+            use_device="cuda" if on_gpu else None,
+            record_shapes=options.shapes,
+            profile_memory=options.memory,
         )
-        self.on_gpu = on_gpu
+        self.thread = get_ident()
+        self.on_gpu, self.options = on_gpu, options
         self.recording = self.displaced = False
         self.names: list[str] = []
-        self._options = options
-        self._arguments = (profile.config(), profile.kineto_activities)
-        self._open: dict[object, Any] = {}
+        self.python_calls = PythonCalls() if options.stacks else None
+        self._arguments = (settings.config(), settings.kineto_activities)
+        self._state = _State.NEW
         self._result: Any = None
-        self._clock_offset_s = time.time() - time.perf_counter()
-        self._patches = contextlib.ExitStack()
-        _C._prepare_profiler(*self._arguments)
+        self._undo: list[Callable[[], object]] = []
+        self._open: dict[object, Any] = {}
+        self._clock_offset_s = time() - perf_counter()
+
+    def prepare(self) -> None:
+        """A second call would cancel the first, so whether this one ran must never be in doubt."""
+        noting = atomic.call(setattr, self, "_state", _State.PREPARED)
+        atomic.run(atomic.call(_C._prepare_profiler, *self._arguments), noting)
 
     def start(self, metadata: dict[str, object]) -> None:
+        if self.options.memory:
+            self._silence_warnings()
         self._enable()
         self.recording = True
-        for name, around in (("__enter__", self._entering), ("__exit__", self._leaving)):
-            self._patches.callback(wrap(autograd_profiler.record_function, name, around))
-        collection = self._stand_in("underrun::gc")
-        leave = partial(collection.__exit__, None, None, None)
-        marker = garbage.callback(garbage.calls(collection.__enter__), garbage.calls(leave))
-        gc.callbacks.append(marker)
-        self._patches.callback(_forget_gc_callback, marker)
-        flags = {name: 1 for name, wanted in self._options.items() if wanted}
-        for name, value in {**flags, **metadata}.items():
-            torch.autograd._add_metadata_json(name, json.dumps(value))
+        self.patch(record_function, "__enter__", self._entering)
+        self.patch(record_function, "__exit__", self._leaving)
+        self._mark_collections()
+        for name, value in {**self.options.as_metadata(), **metadata}.items():
+            _add_metadata_json(name, dumps(value))
+        if self.python_calls:
+            self.on_stop(self.python_calls.stop)
+            self.python_calls.start()
+
+    def on_stop(self, undo: Callable[[], object]) -> None:
+        """`undo` must be harmless if it is called twice, or before there is anything to undo."""
+        self._undo.append(undo)
+
+    def patch(self, owner: object, name: str, before: Before) -> None:
+        patch = Patch(owner, name, before)
+        self.on_stop(patch.undo)
+        patch.apply()
+
+    def undo_patches(self) -> None:
+        self.recording = False
+        for undo in reversed(self._undo):
+            undo()
 
     def open_range(self, key: object, name: str) -> int:
         """Opens a stand-in, and returns the index of its name."""
         self.close_range(key)
-        self._open[key] = self._stand_in(name)
-        self._open[key].__enter__()
+        self._open.setdefault(key, self._stand_in(name)).__enter__()
         return len(self.names) - 1
 
     def close_range(self, key: object) -> None:
-        if (stand_in := self._open.pop(key, None)) is not None:
-            stand_in.__exit__(None, None, None)
+        """A stand-in closes as it is freed. It is never in a local, which a traceback may keep."""
+        self._open.pop(key, None)
 
     def close_ranges(self) -> None:
-        for key in reversed(list(self._open)):
-            self.close_range(key)
+        while self._open:
+            self._open.popitem()
 
     def displace(self) -> None:
         """Ends Kineto's trace from another thread, so that the job's can begin."""
@@ -119,63 +158,105 @@ class Session:
                 _C._disable_profiler()
 
     def stop(self, teardown: bool) -> None:
-        if self.displaced:
-            _C._prepare_profiler(*self._arguments)  # Stopping with no trace would crash.
-        if not self.recording:
-            self.start({})
         self.recording = False
-        self._patches.close()
         self.close_ranges()
         try:
-            if self.on_gpu:
-                cuda.synchronize()
+            if self._state is _State.STOPPING and not enabled_here():
+                self._state = _State.STOPPED
+            if self._state not in (_State.NEW, _State.STOPPED):
+                self._disable(teardown)
         finally:
-            with _cupti_teardown(teardown) if self.on_gpu else contextlib.nullcontext():
-                self._result = _C._disable_profiler()
+            self.undo_patches()
+
+    def left_a_range_open(self) -> bool | None:
+        """The profiler gives a range that has no end the end of the stand-in around it."""
+        if self._result is None:
+            return None
+        parents = self._result.experimental_event_tree()
+        while parents:
+            parent = parents.pop()
+            if parent.name.startswith("underrun#") and (children := parent.children):
+                if children[-1].end_time_ns == parent.end_time_ns:
+                    return True
+                parents += children
+        return False
 
     def clock_has_jumped(self) -> bool:
         """Kineto maps its ticks to the wall clock by a line through the start and the stop."""
-        return abs(time.time() - time.perf_counter() - self._clock_offset_s) > _CLOCK_JUMP_S
+        return abs(time() - perf_counter() - self._clock_offset_s) > _CLOCK_JUMP_S
 
     def count_events(self) -> int:
         return len(self._result.events())
 
     def save(self, path: str) -> None:
-        self._result.save(path)
+        self._result.save(os.fsencode(path))
 
     def release(self) -> None:
+        """Frees the events, and with them the profiler's weak references to the job's tensors."""
         self._result = None
+        self._undo.clear()
 
     def _enable(self) -> None:
         scopes = dict(torch._C._profiler.RecordScope.__members__)
         del scopes["USER_SCOPE"]
         _C._enable_profiler(*self._arguments, set(scopes.values()))
 
+    def _disable(self, teardown: bool) -> None:
+        """Only a running profiler can be stopped, and only with a trace prepared."""
+        if self.displaced and self._state is _State.PREPARED:
+            self.prepare()
+        if not enabled_here():
+            self._enable()
+        try:
+            if self.on_gpu:
+                cuda.synchronize()
+        finally:
+            with _cupti_teardown(teardown) if self.on_gpu else contextlib.nullcontext():
+                self._state = _State.STOPPING
+                self._result = _C._disable_profiler()
+                self._state = _State.STOPPED
+
     def _stand_in(self, name: str) -> Any:
         """It does nothing on a thread that is not profiled."""
         self.names.append(name)
         return torch._C._profiler._RecordFunctionFast(f"underrun#{len(self.names) - 1}")
 
-    def _entering(self, original: Function, annotation: Any, /, *_: Any) -> Any:
-        if not torch.compiler.is_compiling() and self.recording and enabled_here():
+    def _entering(self, annotation: Any, *_: object) -> None:
+        if self.recording and get_ident() == self.thread:
             self.open_range(id(annotation), str(annotation.name))
-        return original(annotation)
 
-    def _leaving(self, original: Function, annotation: Any, /, *error: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            self.close_range(id(annotation))
-        return original(annotation, *error)
+    def _leaving(self, annotation: object, *_: object) -> None:
+        self.close_range(id(annotation))
 
+    def _mark_collections(self) -> None:
+        """Each collection gets a new stand-in, made and dropped with no Python code."""
+        self.names.append("underrun::gc")
+        name = f"underrun#{len(self.names) - 1}"
+        fresh = atomic.calls(partial(torch._C._profiler._RecordFunctionFast, name))
+        kept = map(partial(self._open.setdefault, "gc"), fresh)
+        entered = map(torch._C._profiler._RecordFunctionFast.__enter__, kept)
+        marker = garbage.callback(entered, atomic.calls(partial(self._open.pop, "gc", None)))
 
-def _forget_gc_callback(callback: garbage.Callback) -> None:
-    gc.callbacks[:] = [other for other in gc.callbacks if other is not callback]
+        def forget() -> None:
+            gc.callbacks[:] = [other for other in gc.callbacks if other is not marker]
+
+        self.on_stop(forget)
+        gc.callbacks.append(marker)
+
+    def _silence_warnings(self) -> None:
+        """torch would write to the job's stderr when it frees a block from before the trace."""
+        library = os.path.join(os.path.dirname(torch.__file__), "lib", "libc10.so")
+        with contextlib.suppress(OSError, ValueError):  # A build that logs through glog.
+            level = ctypes.c_int.in_dll(ctypes.CDLL(library), "FLAGS_caffe2_log_level")
+            self.on_stop(partial(setattr, level, "value", level.value))
+            level.value = max(level.value, _ERRORS_ONLY)
 
 
 def name_ranges(trace: bytes, names: list[str]) -> bytes:
     """Turns the stand-ins in a piece of a trace into the annotations that they stand for."""
 
     def annotation(match: re.Match[bytes]) -> bytes:
-        name = json.dumps(names[int(match[2])][:_MAX_NAME_LENGTH]).encode()
+        name = dumps(names[int(match[2])][:_MAX_NAME_LENGTH]).encode()
         return b'"cat": "user_annotation",' + match[1] + b'"name": ' + name
 
     return _STAND_IN.sub(annotation, trace)
@@ -189,9 +270,9 @@ def _cupti_teardown(wanted: bool) -> Iterator[None]:
     callbacks at once instead of at the next trace, and `tests/gpu` shows that launches recover.
     """
     ours = "TEARDOWN_CUPTI" not in os.environ
-    if ours:
-        os.putenv("TEARDOWN_CUPTI", "1" if wanted and cuda.version() >= (12, 6) else "0")
     try:
+        if ours:
+            os.putenv("TEARDOWN_CUPTI", "1" if wanted and cuda.version() >= (12, 6) else "0")
         yield
     finally:
         if ours:

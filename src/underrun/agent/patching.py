@@ -1,43 +1,64 @@
-"""Wraps a function of torch in place, and tells the job's exceptions from our own."""
+"""Runs the agent's code around a function of torch, unseen by the job."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
-Function = Callable[..., Any]
-_WHAT_WE_CALL = (
-    f"{__package__}.", "torch.autograd.", "torch.cuda.", "torch._utils.", "contextlib.",
-    "genericpath.", "json.", "os.", "pickle.", "statistics.", "tempfile.",
-)  # fmt: skip
+from torch.compiler import is_dynamo_compiling
+
+from .failures import guarded
+
+After = Callable[[], object]
+Before = Callable[..., "After | None"]
+"""Takes the call's positional arguments. May return what to call when the call has ended."""
 
 
-def wrap(owner: object, name: str, around: Function) -> Callable[[], None]:
-    """Replaces a function, where there is one, with `around(original, *args, **kwargs)`.
+class Patch:
+    """Puts a wrapper in the place of `owner.name`, if that exists."""
 
-    Returns a function that undoes this, unless somebody else has replaced it since.
-    """
-    original = getattr(owner, name, None)
-    if original is None:
-        return lambda: None
+    def __init__(self, owner: object, name: str, before: Before) -> None:
+        self._owner, self._name = owner, name
+        self._original = getattr(owner, name, None)
+        self._wrapper = self._original and _wrapper(self._original, before)
 
-    @functools.wraps(original)
+    def apply(self) -> None:
+        self._replace(self._original, self._wrapper)
+
+    def undo(self) -> None:
+        """Does nothing if the job has replaced the function since."""
+        self._replace(self._wrapper, self._original)
+
+    def _replace(self, old: object, new: object) -> None:
+        if old is not None and getattr(self._owner, self._name, None) is old:
+            setattr(self._owner, self._name, new)
+
+
+def observe(owner: object, name: str, before: Before) -> None:
+    Patch(owner, name, before).apply()
+
+
+def _wrapper(original: Callable[..., Any], before: Before) -> Callable[..., Any]:
+    is_traced, guard = is_dynamo_compiling, guarded
+
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+        if is_traced():  # Dynamo then sees the original alone.
+            return original(*args, **kwargs)
+        after = None
+        try:
+            after = guard(before, *args)
+            return original(*args, **kwargs)
+        except BaseException as error:
+            # From Python 3.11, this leaves the wrapper out of the traceback that the job prints.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        finally:
+            if after is not None:
+                guard(after)
 
-    def unwrap() -> None:
-        if getattr(owner, name) is wrapper:
-            setattr(owner, name, original)
-
-    setattr(owner, name, wrapper)
-    return unwrap
-
-
-def raised_by_the_job(error: BaseException) -> bool:
-    """A signal handler of the job may run, and raise, in the middle of our code."""
-    traceback = error.__traceback__
-    while traceback and traceback.tb_next:
-        traceback = traceback.tb_next
-    module = traceback.tb_frame.f_globals.get("__name__", "") if traceback else __name__
-    return not f"{module}.".startswith(_WHAT_WE_CALL)
+    # TorchScript reads the original's source, and looks its names up in the wrapper's globals.
+    scope = getattr(original, "__globals__", wrapper.__globals__)
+    moved = FunctionType(wrapper.__code__, scope, closure=wrapper.__closure__)
+    return functools.update_wrapper(moved, original)

@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
-import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from ..protocol import Message
+
+
+class Options(NamedTuple):
+    """What a trace records besides ops. FLOPs are counted later, from the shapes."""
+
+    stacks: bool = False
+    shapes: bool = False
+    memory: bool = False
+
+    def as_metadata(self) -> dict[str, int]:
+        """Under the names that torch writes into a trace."""
+        names = ("with_stack", "record_shapes", "profile_memory")
+        return {name: 1 for name, wanted in zip(names, self) if wanted}
 
 
 @dataclass
@@ -32,18 +45,18 @@ class Request:
     def from_message(cls, message: Message) -> Request:
         return cls(**{f.name: message[f.name] for f in fields(cls) if f.name in message})
 
-    def profiler_options(self) -> dict[str, bool]:
-        return {
-            "with_stack": self.stacks,
-            "record_shapes": self.shapes or self.flops,
-            "profile_memory": self.memory,
-            "with_flops": self.flops,
-        }
+
+class SavedTrace(Protocol):
+    def read(self) -> Iterator[bytes]: ...
+
+    def close(self) -> None: ...
+
+    def discard(self) -> None: ...
 
 
 @dataclass
 class Capture:
-    """The training thread fills this in. The link's thread sends it once it is `finished`."""
+    """The training thread fills this in. The agent's thread sends it once it is `finished`."""
 
     request: Request
     asked_at: float = field(default_factory=perf_counter)
@@ -52,14 +65,8 @@ class Capture:
     pause_s: float = 0.0
     first_step: int | None = None
     steps: int = 0
-    directory: str | None = None
-    """Holds the trace as Kineto wrote it."""
-    range_names: list[str] = field(default_factory=list)
+    trace: SavedTrace | None = None
     memory_snapshot: bytes | None = None
-
-    @property
-    def trace_path(self) -> str:
-        return f"{self.directory}/trace.json"
 
     def finish(self, note: str | None = None) -> None:
         if note:
@@ -67,9 +74,9 @@ class Capture:
         self.finished = True
 
     def discard_trace(self) -> None:
-        directory, self.directory, self.steps, self.first_step = self.directory, None, 0, None
-        if directory:
-            shutil.rmtree(directory, ignore_errors=True)
+        if trace := self.trace:
+            trace.discard()
+        self.trace, self.steps, self.first_step = None, 0, None
 
     def result(self) -> dict[str, Any]:
         return {
@@ -78,5 +85,5 @@ class Capture:
             "first_step": self.first_step,
             "steps": self.steps,
             "pause_s": self.pause_s,
-            "note": "; ".join(dict.fromkeys(self.notes)) or None,
+            "note": "; ".join(dict.fromkeys(self.notes))[:4000] or None,
         }

@@ -1,18 +1,21 @@
-"""Python stacks: samples of the training thread, and a picture of every thread."""
+"""Python stacks: samples of the training thread, and a picture of every thread.
+
+Another thread's stack is read in one atomic call. If that thread ran while a frame of it was held
+here, the frame's locals would outlive their function, and be finalized on the agent's thread.
+"""
 
 from __future__ import annotations
 
-import gc
-import operator
 import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
-from functools import partial
-from itertools import chain, compress
-from types import FrameType
-from typing import Any, NamedTuple
+from itertools import accumulate, chain, islice, repeat, takewhile
+from operator import attrgetter, methodcaller
+from sys import _current_frames
+from typing import NamedTuple
+
+from . import atomic, get_ident
 
 Frame = tuple[str, int, str]
 """File, line and function."""
@@ -22,8 +25,9 @@ Stack = tuple[Frame, ...]
 MAX_SAMPLES = 4096
 MAX_DEPTH = 128
 MAX_THREADS = 128
-_AGENT = os.path.dirname(__file__)
+AGENT_DIRECTORY = os.path.dirname(__file__)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_describe = attrgetter("f_code.co_filename", "f_lineno", "f_code.co_name")
 
 
 class Sample(NamedTuple):
@@ -43,49 +47,52 @@ class Sampler:
         """Takes one sample, and tells whether the thread has moved since the last."""
         if len(self._frames) > MAX_SAMPLES:
             self._frames.clear()
-        shared = self._frames.setdefault
-        stack = tuple(
-            [shared(frame, frame) for frame in walk(_uncollected(sys._current_frames).get(thread))]
-        )
+        stack = tuple([self._frames.setdefault(frame, frame) for frame in of_thread(thread)])
         moved = not self.samples or self.samples[-1].stack != stack
         self.samples.append(Sample(now, weight_s, stack, phase))
         return moved
 
 
-def walk(frame: FrameType | None) -> Stack:
-    """A stack without the agent's own frames. Locals are not read: that would keep them alive."""
-    stack: list[Frame] = []
-    while frame is not None and len(stack) < MAX_DEPTH:
-        code = frame.f_code
-        if not code.co_filename.startswith(_AGENT):
-            stack.append((code.co_filename, frame.f_lineno or 0, code.co_name))
-        frame = _uncollected(partial(getattr, frame, "f_back"))
-    return tuple(stack)
+def here() -> Stack:
+    """The caller's stack."""
+    found: list[Frame] = []
+    frame = sys._getframe().f_back
+    while frame is not None and len(found) < MAX_DEPTH:
+        found.append(_describe(frame))
+        frame = frame.f_back
+    return _without_agent(found)
+
+
+def of_thread(thread: int) -> Stack:
+    """For the agent's thread alone, where no collection can begin in the middle of this."""
+    top = map(methodcaller("get", thread), atomic.call(_current_frames))
+    # The iterators hold the frame that they have reached, so they get no name that outlives this.
+    found = list(
+        map(
+            _describe,
+            islice(takewhile(bool, accumulate(chain(top, repeat("f_back")), getattr)), MAX_DEPTH),
+        )
+    )
+    return _without_agent(found)
 
 
 def all_threads() -> list[tuple[int, str, Stack]]:
     """The identity, name and stack of every thread but the caller's."""
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    frames = _uncollected(sys._current_frames)
-    del frames[threading.get_ident()]
-    threads = [(ident, names.get(ident, "native"), walk(top)) for ident, top in frames.items()]
-    return threads[-MAX_THREADS:]  # The oldest come last.
+    running = vars(threading)["_active"].values  # `enumerate` would hold the job's Thread objects.
+    names = dict(map(attrgetter("_ident", "_name"), chain.from_iterable(atomic.call(running))))
+    idents = list(chain.from_iterable(atomic.call(_current_frames)))
+    others = [ident for ident in idents if ident != get_ident()][-MAX_THREADS:]  # Oldest last.
+    return [(ident, names.get(ident, "native"), of_thread(ident)) for ident in others]
 
 
 def is_library(file: str) -> bool:
     installed = "/site-packages/" in file or "/dist-packages/" in file
-    return installed or file.startswith((_STANDARD_LIBRARY, _AGENT, "<frozen"))
+    return installed or file.startswith((_STANDARD_LIBRARY, AGENT_DIRECTORY, "<frozen"))
 
 
-def _uncollected(function: Callable[[], Any]) -> Any:
-    """Calls a function, written in C, that makes frame objects for another thread's stack."""
-    if sys.version_info[:2] != (3, 11):
-        return function()
-    # Python 3.11 can collect garbage in there. That can deadlock (cpython#106883), or let the
-    # other thread return from the frame, which is then read and written after it is gone.
-    # One call into C turns collection off and back on, so that no other thread sees it off.
-    results: list[Any] = []
-    restore = compress([gc.enable], results)
-    calls = chain([gc.isenabled, gc.disable, function], restore)
-    results.extend(map(getattr(operator, "call"), calls))  # noqa: B009
-    return results.pop(2)
+def _without_agent(frames: list[Frame]) -> Stack:
+    return tuple([(file, line or 0, name) for file, line, name in frames if not is_agent(file)])
+
+
+def is_agent(file: str) -> bool:
+    return file.startswith(AGENT_DIRECTORY)

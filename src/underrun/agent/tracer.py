@@ -1,260 +1,216 @@
-"""Records a trace on the training thread, starting and stopping only where that is safe.
-
-A capture is a generator that the step hook advances, one `yield` for each step.
-"""
+"""Advances a capture's script on the training thread, and stops it wherever the job needs that."""
 
 from __future__ import annotations
 
-import contextlib
 import threading
-import time
-from collections.abc import Generator, Iterator
-from time import perf_counter
+from time import perf_counter, sleep, thread_time
 from typing import Any
 
-from ..protocol import LONG_STEP_S, MAX_EVENTS
-from . import cuda, dynamo, evidence, guards, kineto
-from .patching import raised_by_the_job
+from . import cuda, get_ident, kineto
+from .failures import guarded, raised_by_the_job
+from .guards import Guards
+from .overdue import Reminder
 from .recorder import AGENT, Recorder
 from .request import Capture
+from .script import JOB_PROFILES, Interrupted, Script
 
-Script = Generator[None, None, None]
-ATTEMPTS = 3
-MIN_GAP_S = 1.0
-"""CUPTI is torn down in the background, and races with a start that follows at once."""
-TEARDOWN_S = 0.25
-YIELD_TIMEOUT_S = 2.0
-MIN_OVERDUE_S = 0.5
-_STEP = object()
-_JOB_PROFILES = "the job started a profiler of its own"
-
-
-class Interrupted(Exception):
-    """The profiler must stop in the middle of a step."""
-
-    def __init__(self, reason: str, final: bool = False) -> None:
-        super().__init__(reason)
-        self.final = final
-        """No more steps are ours to record, and CUPTI is to be left attached."""
+STOP_TIMEOUT_S = 2.0
+"""How long another thread waits for the training thread to stop the profiler."""
 
 
 class Tracer:
-    def __init__(self, recorder: Recorder, identity: dict[str, Any]) -> None:
-        self.guards = guards.Guards(recorder)
-        self.session: kineto.Session | None = None
-        self.job_is_profiling = False
-        self._recorder = recorder
-        self._identity = identity
-        self._lock = threading.RLock()
-        self._capture: Capture | None = None
-        self.script: Script | None = None
-        self._thread: int | None = None
-        self._local = threading.local()
-        self._advancing = self._tearing_down = False
-        self._gpu_stopped_at = float("-inf")
-        self._cpu_allowed_s = self.overdue_at = float("inf")
-        """When the step being recorded will have run so long that it should be cut."""
+    gpu_usage = staticmethod(cuda.usage)
 
-    def begin(self, capture: Capture) -> None:
-        """Called on the link's thread."""
-        if self.script is not None:
-            capture.finish("no trace, as the last one still waits for a step to end")
-        else:
-            self._capture, self.script = capture, self._run(capture)
+    def __init__(self, recorder: Recorder, identity: dict[str, Any]) -> None:
+        self.guards = Guards(recorder)
+        self._recorder, self._identity = recorder, identity
+        self._requested: Capture | None = None
+        self._script: Script | None = None
+        self._lock = threading.RLock()
+        self._stop_at_once: Interrupted | None = None
+        """Another thread waits for this to be thrown into the script."""
+        self._job_is_profiling = False
+        self._local = threading.local()
+        self.reminder = Reminder(self.cut_if_overdue)
+
+    def inherit(self, parent: Tracer) -> None:
+        """Called in a forked child."""
+        self.guards.attached = parent.guards.attached
+        parent.reminder.cancel()
+        if session := parent._session:
+            session.undo_patches()
+        parent._script = parent._requested = None
+
+    @property
+    def _session(self) -> kineto.Session | None:
+        script = self._script
+        return script.session if script else None
+
+    # On the agent's thread
+
+    def request(self, capture: Capture) -> None:
+        self._requested = capture
+
+    def watch(self) -> None:
+        script, session = self._script, self._session
+        if not (script and session and (self._stop_at_once or perf_counter() > script.overdue_at)):
+            self.reminder.cancel()
+            return
+        self.reminder.remind(session.thread)
+        if session.thread != self._recorder.thread:  # Only its own thread can stop it.
+            for capture in (script.capture, self._requested):
+                if capture and not capture.finished:
+                    capture.finish("no trace, as training moved to another thread during one")
+        if script.capture.finished and session.python_calls:
+            session.python_calls.limit = 0
+
+    # On the training thread
 
     def at_step(self) -> None:
-        if not (kineto.in_backward() or cuda.capturing_a_graph()):
+        if self._script is None and self._requested is None:
+            return
+        if kineto.in_backward():
+            if self._script is None and (capture := self._requested):
+                capture.finish("no trace, as the job's steps end inside backward")
+                self._requested = None
+        elif not cuda.capturing_a_graph():
             self._advance(None)
-        elif (capture := self._capture) and self.session is None and kineto.in_backward():
-            self.script = self._capture = None
-            capture.finish("no trace, as the job's steps end inside backward, where none can start")
 
     def interrupt(self, reason: str, final: bool = False) -> None:
         """Stops the profiler now, if it runs on this thread and that is safe."""
-        if self.session is None or kineto.in_backward():
-            return
-        if final or not dynamo.in_an_operator():
+        if self._session is not None and not kineto.in_backward():
             self._advance(Interrupted(reason, final))
-
-    def stand_down(self, reason: str) -> None:
-        """Leaves CUPTI at rest, for an exit or for the job's own use of it.
-
-        A teardown ends in the job's next CUDA call. An exit before that call would hang.
-        """
-        self.interrupt(reason, final=True)
-        if self._tearing_down:
-            self._tearing_down = False
-            time.sleep(max(self._gpu_stopped_at + TEARDOWN_S - perf_counter(), 0))
-            cuda.nudge()
-            time.sleep(TEARDOWN_S / 5)
 
     def cut_if_overdue(self) -> None:
         """A thread that only waits records nothing, so its long step may as well be kept."""
-        if self.session is None:
+        script = self._script
+        if script is None:
             return
-        if self.guards.job_profiles:
-            self.interrupt(_JOB_PROFILES, final=True)
-        elif perf_counter() > self.overdue_at and time.thread_time() > self._cpu_allowed_s:
+        if self._stop_at_once or (
+            perf_counter() > script.overdue_at and thread_time() > script.cpu_allowed_s
+        ):
             self.interrupt("a step ran far longer than usual")
 
-    def yield_to_job(self) -> None:
-        """Called on any thread, just before the job's own profiler is prepared."""
-        with self._lock:
-            self.guards.job_profiles = True
-        self.stand_down(_JOB_PROFILES)
-        deadline = perf_counter() + YIELD_TIMEOUT_S
-        while (session := self.session) and not session.displaced and perf_counter() < deadline:
-            self.overdue_at = 0.0
-            time.sleep(0.005)
-        with self._lock:
-            # The training thread may be waiting for this one, so the job's profiler goes ahead.
-            if self.session and not self.session.displaced:
-                self.session.displace()
-            self.job_is_profiling = True
-
     def open_range(self, key: object, name: str) -> None:
-        if (session := self.session) and session.recording and kineto.enabled_here():
+        if (session := self._session) and session.recording and session.thread == get_ident():
             session.open_range(key, name)
 
     def close_range(self, key: object) -> None:
-        if session := self.session:
+        if session := self._session:
             session.close_range(key)
+
+    # On any thread of the job
+
+    def before_fork(self, *_: object) -> None:
+        self.interrupt("the job forked")
+
+    def before_graph_capture(self) -> None:
+        self.guards.uses_cuda_graphs = True
+        self._stop_from_any_thread("the job began to capture a CUDA graph", final=True)
+        self.guards.cupti.finish_teardown()
+
+    def before_tensor_swap(self) -> None:
+        session = self._session
+        elsewhere = self._recorder.steps and not self._recorder.on_training_thread()
+        if elsewhere or kineto.in_backward():  # A trace could not be stopped in time from there.
+            self.guards.swaps_tensors = True
+        if session and session.options.shapes:
+            self.guards.swaps_tensors = True
+            self._stop_from_any_thread("the job swapped tensors", final=False)
+
+    def before_jobs_profiler(self) -> None:
+        self.guards.job_profiles = True
+        self.stop_for_good(JOB_PROFILES)
+        self._job_is_profiling = True
+
+    def after_jobs_profiler(self) -> None:
+        self._job_is_profiling = False
+
+    def stop_for_good(self, reason: str) -> None:
+        """Leaves the profiler and CUPTI at rest, for an exit or for the job's own use of them."""
+        self.guards.closed_because = reason
+        if not self._stop_from_any_thread(reason, final=True) and self._lock.acquire(timeout=60):
+            try:
+                # The training thread may be waiting for this one, which must therefore go ahead.
+                self._job_is_profiling = True
+                if (session := self._session) and not session.displaced:
+                    session.displace()
+            finally:
+                self._lock.release()
+        self.guards.cupti.finish_teardown()
+
+    def _stop_from_any_thread(self, reason: str, final: bool) -> bool:
+        """Tells whether the profiler is off."""
+        self.interrupt(reason, final)
+        deadline = perf_counter() + STOP_TIMEOUT_S
+        while (session := self._session) and not session.displaced:
+            self._stop_at_once = Interrupted(reason, final)
+            if perf_counter() > deadline or session.thread == get_ident():
+                return False
+            sleep(0.005)
+        return True
 
     def _advance(self, interruption: Interrupted | None) -> None:
         with self._lock:
-            script, capture, recorder = self.script, self._capture, self._recorder
-            elsewhere = self.session is not None and self._thread != threading.get_ident()
-            held_up = self.session and self.session.displaced and self.job_is_profiling
-            if script is None or capture is None or elsewhere or held_up or self._advancing:
+            if self._script is None and interruption is None:
+                self._begin_script()
+            script = self._script
+            if script is None or not self._may_advance(script):
                 return
-            if capture.finished and interruption is None:
-                interruption = Interrupted("nobody waits for it", final=self.guards.job_profiles)
-            began = recorder.mark()
-            self._advancing, going_on = True, False
+            began = self._recorder.mark()
             try:
-                script.throw(interruption) if interruption else next(script)
-                going_on = True
-            except (StopIteration, Interrupted):
+                if interruption := self._reason_to_stop(script) or interruption:
+                    script.steps.throw(interruption)
+                else:
+                    next(script.steps)
+            except StopIteration:
                 pass
+            except Interrupted as early:  # Between two attempts, or before the first.
+                script.capture.notes.append(f"no trace, as {early}")
             except Exception as error:
-                capture.notes.append(f"no trace, as the profiler failed: {error!r}")
                 if raised_by_the_job(error):
                     raise
+                script.capture.notes.append(f"no trace, as the profiler failed: {error!r}")
             finally:
-                capture.pause_s += recorder.charge(AGENT, began)
-                self._advancing = False
-                if not going_on:
-                    self.script = self._capture = None
-                    if capture.finished:
-                        capture.discard_trace()
-                    capture.finish()
+                script.capture.pause_s += self._recorder.charge(AGENT, began)
+                if script.steps.gi_frame is None:
+                    self._end_script(script)
 
-    def _run(self, capture: Capture) -> Script:
-        for _ in range(ATTEMPTS):
-            try:
-                yield from self._attempt(capture)
-                return
-            except Interrupted as interruption:
-                reason = str(interruption)
-                if capture.steps or interruption.final or capture.finished:
-                    break
-            yield  # Ranges that were open across the stop must close before the next start.
-        capture.notes.append(f"{'cut short' if capture.steps else 'no trace'}, as {reason}")
+    def _begin_script(self) -> None:
+        if capture := self._requested:
+            parts = (self._recorder, self.guards, self._identity, self.before_fork)
+            self._script, self._requested = Script(capture, *parts), None
 
-    def _attempt(self, capture: Capture) -> Script:
-        request, recorder, known = capture.request, self._recorder, self.guards
-        while recorder.steps < 2:  # The first has no known length, and is rarely like the rest.
-            yield
-        known.review()
-        warm_up = recorder.recent_step_s() < LONG_STEP_S
-        one_will_do = request.events < MAX_EVENTS and (
-            not warm_up or known.guess_events_per_step() * 2 > request.events
-        )
-        if not (known.refusal() or known.events_per_step() or one_will_do):
-            yield from self._measure_a_step()
-            warm_up = True
-        while (
-            recorder.steps < request.start_step - warm_up
-            or perf_counter() < self._gpu_stopped_at + MIN_GAP_S
-        ):
-            yield
-        if refusal := known.refusal():
-            capture.notes.append(f"no trace, as {refusal}")
-            return
-        size = (known.events_per_step() or request.events) * (1.6 if request.stacks else 1)
-        steps = max(1, min(request.steps, int(request.events / size)))
-        yield from self._record(capture, steps, warm_up)
-        if capture.steps == steps < request.steps and request.events >= MAX_EVENTS:
-            capture.notes.append(f"cut to fit the limit of {MAX_EVENTS:,} events")
+    def _may_advance(self, script: Script) -> bool:
+        session = script.session
+        if script.steps.gi_running:  # A signal handler or a finalizer has called into us.
+            return False
+        if session is None:
+            if not hasattr(self._local, "watch"):
+                self._local.watch = _ThreadWatch(self)
+            return True
+        return session.thread == get_ident() and not (session.displaced and self._job_is_profiling)
 
-    def _measure_a_step(self) -> Script:
-        """Nothing counts events as they are recorded, so one step is recorded only to count."""
-        with self._profiling(False, {}) as session:
-            session.start({})
-            yield from self._one_step()
-        factor = guards.GPU_EVENTS_PER_HOST_EVENT if cuda.devices() else 1
-        self.guards.note_size(session.count_events() * factor)
-        session.release()
+    def _reason_to_stop(self, script: Script) -> Interrupted | None:
+        wanted, self._stop_at_once = self._stop_at_once, None
+        if script.session and self.guards.closed_because:
+            return Interrupted(self.guards.closed_because, final=True)
+        if script.capture.finished:
+            return Interrupted("nobody waits for it", final=self.guards.job_profiles)
+        return wanted if script.session else None
 
-    def _record(self, capture: Capture, steps: int, warm_up: bool) -> Script:
-        request, recorder = capture.request, self._recorder
-        on_gpu = bool(cuda.devices())
-        if on_gpu and self.guards.uses_cuda_graphs:
-            capture.notes.append("host only, as tracing CUDA graphs on the GPU can crash a job")
-        memory = cuda.MemoryHistory() if request.memory and on_gpu else None
-        on_gpu = on_gpu and not self.guards.uses_cuda_graphs
-        session = None
-        try:
-            with self._profiling(on_gpu, request.profiler_options()) as session:
-                if warm_up:  # Kineto drops the first kernels after it is prepared.
-                    yield from self._one_step()
-                session.start(evidence.metadata(self._identity, on_gpu))
-                capture.first_step, deadline = recorder.steps, perf_counter() + request.duration_s
-                while capture.steps < steps and perf_counter() < deadline:
-                    number, mark = recorder.steps, session.open_range(_STEP, "unfinished step")
-                    yield from self._one_step()
-                    session.close_ranges()
-                    session.names[mark] = f"ProfilerStep#{number}"
-                    capture.steps += 1
-        finally:
-            if memory:
-                capture.memory_snapshot = memory.finish()
-            if session and capture.steps and not capture.finished and not session.displaced:
-                evidence.save(capture, session, self.guards)
-            else:
-                capture.discard_trace()
-            if session:
-                session.release()
-
-    def _one_step(self) -> Script:
-        allowed_s = max(4 * self._recorder.recent_step_s(), MIN_OVERDUE_S)
-        self.overdue_at = perf_counter() + allowed_s
-        self._cpu_allowed_s = time.thread_time() + MIN_OVERDUE_S
-        yield
-        if self.guards.job_profiles:
-            raise Interrupted(_JOB_PROFILES, final=True)
-
-    @contextlib.contextmanager
-    def _profiling(self, on_gpu: bool, options: dict[str, bool]) -> Iterator[kineto.Session]:
-        self._thread, teardown = threading.get_ident(), True
-        if not hasattr(self._local, "watch"):
-            self._local.watch = _ThreadWatch(self)
-        session = self.session = kineto.Session(on_gpu, options)
-        self._recorder.traced = True
-        try:
-            yield session
-        except Interrupted as interruption:
-            teardown = not interruption.final
-            raise
-        finally:
-            teardown = teardown and not self.guards.job_profiles
-            try:
-                session.stop(teardown)
-            finally:
-                self.session, self.overdue_at = None, float("inf")
-                self._recorder.traced = False
-                if on_gpu:
-                    self._gpu_stopped_at, self._tearing_down = perf_counter(), teardown
+    def _end_script(self, script: Script) -> None:
+        """If the job interrupts this, the script stays in place, and the next step ends it."""
+        capture = script.capture
+        if script.session:  # It ended by an exception.
+            guarded(script.stop_profiler)
+            script.drop_session()
+            capture.discard_trace()
+            if not capture.notes:
+                capture.notes.append("no trace, as the job was interrupted during it")
+        if capture.finished:
+            capture.discard_trace()
+        self._script, capture.finished = None, True
 
 
 class _ThreadWatch:
@@ -264,4 +220,4 @@ class _ThreadWatch:
         self._tracer = tracer
 
     def __del__(self) -> None:
-        self._tracer.interrupt("the training thread ended", final=True)
+        guarded(self._tracer.interrupt, "the training thread ended", True)

@@ -38,7 +38,7 @@ async def record(pid: int, rank: int | None, steps: int) -> bytes:
         threads = msgspec.json.decode(dump, type=list[_Thread])
     except (UnderrunError, msgspec.DecodeError) as error:
         raise UnderrunError(f"py-spy failed ({error}); it needs CAP_SYS_PTRACE") from error
-    threads = [thread for thread in threads if thread.thread_name != "underrun"]
+    threads = [thread for thread in threads if not _is_agents(thread)]
     frames: dict[Frame, int] = {}
     stacks = tuple(
         tuple(frames.setdefault(_frame(f), len(frames)) for f in thread.frames if not _ours(f))
@@ -62,3 +62,8 @@ def _frame(frame: _Frame) -> Frame:
 
 def _ours(frame: _Frame) -> bool:
     return "underrun/agent/" in frame.filename
+
+
+def _is_agents(thread: _Thread) -> bool:
+    """Only an older agent's thread has a name."""
+    return thread.thread_name == "underrun" or any(map(_ours, thread.frames[-1:]))

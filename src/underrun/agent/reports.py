@@ -1,17 +1,20 @@
-"""Turns the recorder's rows into what the daemon is told. Runs on the link's thread."""
+"""Turns the recorder's rows into what the daemon is told. Runs on the agent's thread."""
 
 from __future__ import annotations
 
-import base64
-import random
-import threading
-import time
+import contextlib
+from base64 import b64encode
 from bisect import bisect_left
-from time import perf_counter
+from os import read
+from random import Random
+from threading import main_thread
+from time import perf_counter, time
 from typing import Any
 
 from ..protocol import PHASES, STEP_BUCKETS_S, Message
 from . import stacks
+from .descriptors import Descriptor
+from .evaluation import EvaluationDetector
 from .recorder import CHECKPOINT, COMPILE, DATA, ROW, Recorder
 
 SAMPLE_PERIOD_S = 0.2
@@ -23,11 +26,11 @@ CHECKPOINT_PROGRESS_BYTES = 4096
 """Written in a second. More than a log line."""
 
 
-class Monitor:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+class Reporter:
+    def __init__(self, recorder: Recorder, evaluation: EvaluationDetector) -> None:
+        self._recorder, self._evaluation = recorder, evaluation
         self._sampler = stacks.Sampler()
-        self._jitter = random.Random()  # The job's own random state is not ours to advance.
+        self._jitter = Random()  # The job's own random state is not ours to advance.
         self._sampled_at = self._moved_at = perf_counter()
         self._usual_step_s = float("inf")
         self._steps = 0
@@ -42,7 +45,7 @@ class Monitor:
         weight_s, self._sampled_at = now - self._sampled_at, now
         moved = self._sampler.sample(self._training_thread(), now, weight_s, self._phase())
         # In a step a moving stack proves nothing: it may be polling for what never comes.
-        long_work = recorder.phase in (CHECKPOINT, COMPILE) or recorder.evaluating_since is not None
+        long_work = recorder.phase in (CHECKPOINT, COMPILE) or self._evaluation.active
         if moved and long_work and recorder.phase != DATA:
             self._moved_at = now
         overdue = 0 < now - recorder.step_ended_at - 2 * self._usual_step_s < DENSE_FOR_S
@@ -66,7 +69,7 @@ class Monitor:
             "recent_step_s": recorder.recent_step_s() or None,
             "phase_seconds": dict(zip(PHASES, self._phase_seconds)),
             "samples": recorder.samples,
-            "evaluating": recorder.evaluating_since is not None,
+            "evaluating": self._evaluation.active,
             **self._ages(),
         }
 
@@ -81,10 +84,10 @@ class Monitor:
 
         steps = recorder.steps
         recording: dict[str, Any] = {
-            "taken_at": time.time(),
+            "taken_at": time(),
             "now_s": perf_counter(),
             "step_count": steps,
-            "steps": base64.b64encode(recorder.rows(1, steps)).decode(),
+            "steps": b64encode(recorder.rows(1, steps)).decode(),
             "phase": self._phase(),
             "loaders": [
                 {
@@ -121,8 +124,8 @@ class Monitor:
 
     def _notice_writes(self) -> None:
         try:
-            with open("/proc/self/io") as counters:
-                written = int(counters.read().split("wchar:")[1].split()[0])
+            with contextlib.closing(Descriptor.of_file("/proc/self/io")) as counters:
+                written = int(read(counters.number(), 4096).split(b"wchar:")[1].split()[0])
         except (OSError, IndexError):
             return
         if written - self._written_bytes > CHECKPOINT_PROGRESS_BYTES:
@@ -139,9 +142,9 @@ class Monitor:
 
     def _phase(self) -> str | None:
         phase = self._recorder.phase
-        if self._recorder.evaluating_since is not None and phase in (None, DATA):
+        if self._evaluation.active and phase in (None, DATA):
             return "evaluation"
         return None if phase is None else PHASES[phase]
 
     def _training_thread(self) -> int:
-        return self._recorder.thread or threading.main_thread().ident or 0
+        return self._recorder.thread or main_thread().ident or 0

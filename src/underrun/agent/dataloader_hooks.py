@@ -1,0 +1,89 @@
+"""Times the waits for DataLoaders, and passes on the signs of evaluation."""
+
+from __future__ import annotations
+
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import is_grad_enabled
+from torch.utils.data import dataloader
+
+from . import stacks
+from .core import Agent
+from .imports import when_imported
+from .patching import After, observe
+from .recorder import DATA, Loader, Recorder
+
+MAX_LOADERS = 16
+
+
+def install(agent: Agent) -> None:
+    def watch_transformers(modeling: ModuleType) -> None:
+        if "eval" in vars(modeling.PreTrainedModel):  # It does not call torch's.
+            observe(modeling.PreTrainedModel, "eval", partial(_evaluating, agent))
+
+    observe(dataloader._BaseDataLoaderIter, "__next__", partial(_fetching, agent))
+    observe(dataloader.DataLoader, "__iter__", partial(_starting_epoch, agent))
+    observe(torch.nn.Module, "eval", partial(_evaluating, agent))
+    when_imported("transformers.modeling_utils", watch_transformers)
+
+
+def _evaluating(agent: Agent, module: object, *_: object) -> None:
+    if agent.recorder.on_training_thread():
+        agent.evaluation.note_sign(type(module))
+        agent.between_steps()
+
+
+def _fetching(agent: Agent, iterator: object) -> After | None:
+    if not agent.recorder.on_training_thread():
+        return None
+    fields = vars(iterator)  # Not attributes: a subclass may lack them, or compute them.
+    loader = _loader(agent.recorder, fields, prefix="_")
+    loader.batches += 1
+    return _waiting(agent, loader, restart=not fields.get("_num_yielded"))
+
+
+def _starting_epoch(agent: Agent, source: object) -> After | None:
+    if not agent.recorder.on_training_thread():
+        return None
+    fields = vars(source)
+    loader = _loader(agent.recorder, fields, prefix="")
+    batch_size = fields.get("batch_size")
+    loader.facts["persistent"] = bool(fields.get("persistent_workers"))
+    loader.facts["batch_size"] = batch_size if type(batch_size) is int else None
+    loader.restarts += 1
+    return _waiting(agent, loader, restart=True)
+
+
+def _waiting(agent: Agent, loader: Loader, restart: bool) -> After | None:
+    recorder, evaluation = agent.recorder, agent.evaluation
+    if recorder.phase == DATA:  # A dataset that reads from a loader of its own.
+        return None
+    evaluation.note_fetch(loader, is_grad_enabled())
+    agent.between_steps()
+    began, outer = recorder.mark(), recorder.enter(DATA)
+
+    def after_fetch() -> None:
+        recorder.leave(outer)
+        if not evaluation.active:
+            recorder.charge_wait(loader, began, restart)
+
+    return after_fetch
+
+
+def _loader(recorder: Recorder, fields: dict[str, Any], prefix: str) -> Loader:
+    """A loader is known by its dataset. Its iterator's fields are its own, with a prefix."""
+    loaders, dataset = recorder.loaders, fields.get(prefix + "dataset")
+    if id(dataset) not in loaders:
+        if len(loaders) >= MAX_LOADERS:
+            return next(reversed(loaders.values()))  # The last stands for all that follow.
+        facts = {
+            "dataset": type(dataset).__name__,
+            "workers": int(fields.get(prefix + "num_workers", 0)),
+            "pin_memory": bool(fields.get(prefix + "pin_memory")),
+            "stack": stacks.here(),
+        }
+        loaders[id(dataset)] = Loader(len(loaders), facts)
+    return loaders[id(dataset)]

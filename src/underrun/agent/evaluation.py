@@ -1,0 +1,60 @@
+"""Tells evaluation passes from training, by the signs that the job gives."""
+
+from __future__ import annotations
+
+from .recorder import EVALUATION, Loader, Recorder
+
+MAX_SIGNS = 4096
+ROUTINE_WITHIN_STEPS = 8
+"""Steps and not seconds, so that a job's passes count the same way whatever its pace."""
+MAX_OCCASIONAL_BATCHES = 2
+"""More batches in one step, from a loader that gave none in the step before, are evaluation."""
+
+
+class EvaluationDetector:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._began: float | None = None
+        self._has_training_loader = False
+        self._fetches: dict[Loader, tuple[int, int]] = {}
+        """The step of each loader's last batch, and an occasional loader's batches in that step."""
+        self._signs: dict[int, tuple[int, bool]] = {}
+        """The step in which each source last gave a sign, and whether it does so routinely."""
+
+    @property
+    def active(self) -> bool:
+        return self._began is not None
+
+    def note_fetch(self, loader: Loader, with_grad: bool) -> None:
+        steps = self._recorder.steps
+        last_step, occasional = self._fetches.get(loader, (-2, 0))
+        if last_step < steps:
+            occasional = 0 if last_step == steps - 1 else 1
+        elif occasional:
+            occasional += 1
+        self._fetches[loader] = steps, occasional
+        if with_grad and not occasional:
+            self._has_training_loader = True
+            self.end()
+        elif not with_grad or (occasional > MAX_OCCASIONAL_BATCHES and self._has_training_loader):
+            self.note_sign(loader)
+
+    def note_sign(self, source: object) -> None:
+        """A sign that keeps coming from one source, like a GAN's `eval()`, is part of training.
+
+        Only the source's id is kept: a class may hold the job's tensors in its closures.
+        """
+        steps = self._recorder.steps
+        last_step, routine = self._signs.get(id(source), (-ROUTINE_WITHIN_STEPS, False))
+        if last_step < steps:
+            routine = steps - last_step <= ROUTINE_WITHIN_STEPS
+            if len(self._signs) > MAX_SIGNS:
+                self._signs.clear()
+            self._signs[id(source)] = steps, routine
+        if not routine and steps > 1 and self._began is None:
+            self._began = self._recorder.mark()
+
+    def end(self) -> None:
+        began, self._began = self._began, None
+        if began is not None:
+            self._recorder.charge(EVALUATION, began)

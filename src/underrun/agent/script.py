@@ -1,0 +1,216 @@
+"""What one capture does at each step: wait, measure a step, warm up, record, save.
+
+It is a generator, with one `yield` for each step. Whatever must stop it in the middle of a step
+throws `Interrupted` into it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Generator
+from time import perf_counter, thread_time
+from typing import Any
+
+from ..protocol import LONG_STEP_S, MAX_EVENTS
+from . import cuda, kineto
+from .guards import GPU_EVENTS_PER_HOST_EVENT, Guards
+from .open_ranges import STILL_OPEN
+from .patching import Before
+from .recorder import Recorder
+from .request import Capture, Options
+from .trace_file import TraceFile
+
+Steps = Generator[None, None, None]
+ATTEMPTS = 3
+MAX_STEPS_IN_A_RANGE = 200
+MIN_OVERDUE_S = 0.5
+EVENTS_WITH_STACKS = 1.6
+JOB_PROFILES = "the job started a profiler of its own"
+_STEP = object()
+
+
+class Interrupted(Exception):
+    """The profiler must stop before the capture has all its steps."""
+
+    def __init__(self, reason: str, final: bool = False) -> None:
+        super().__init__(reason)
+        self.final = final
+        """No more steps are ours to record, and CUPTI is to be left attached."""
+
+
+class Script:
+    def __init__(
+        self,
+        capture: Capture,
+        recorder: Recorder,
+        guards: Guards,
+        identity: dict[str, Any],
+        before_fork: Before,
+    ) -> None:
+        self.capture = capture
+        self.session: kineto.Session | None = None
+        self.overdue_at = self.cpu_allowed_s = float("inf")
+        """When the step being recorded will have run so long that it should be cut."""
+        self.steps: Any = self._run()
+        self._recorder, self._guards, self._identity = recorder, guards, identity
+        self._before_fork = before_fork
+
+    def stop_profiler(self, teardown: bool = True) -> None:
+        """Does nothing if it is off, and finishes a stop that was interrupted."""
+        if session := self.session:
+            teardown = teardown and not self._guards.job_profiles
+            session.stop(teardown)
+            self._guards.open_ranges.note_stop(session.left_a_range_open())
+            if session.on_gpu:
+                self._guards.cupti.note_stop(teardown)
+
+    def drop_session(self) -> None:
+        if session := self.session:
+            session.release()
+        self.session, self.overdue_at = None, float("inf")
+
+    def _run(self) -> Steps:
+        capture = self.capture
+        for _ in range(ATTEMPTS):
+            try:
+                yield from self._attempt()
+                return
+            except Interrupted as interruption:
+                reason, final = str(interruption), interruption.final
+            self._stop_and_save(teardown=not final)
+            if capture.steps or final or capture.finished:
+                break
+            yield
+        capture.notes.append(f"{'cut short' if capture.steps else 'no trace'}, as {reason}")
+
+    def _attempt(self) -> Steps:
+        request, recorder, guards = self.capture.request, self._recorder, self._guards
+        while recorder.steps < 2:  # The first has no known length, and is rarely like the rest.
+            yield
+        guards.review()
+        warm_up = recorder.recent_step_s() < LONG_STEP_S
+        one_will_do = request.events < MAX_EVENTS and (
+            not warm_up or guards.guess_events_per_step() * 2 > request.events
+        )
+        if not (guards.refusal() or guards.events_per_step() or one_will_do):
+            yield from self._measure_a_step()
+            warm_up = True
+        while recorder.steps < request.start_step - warm_up or not guards.cupti.is_at_rest():
+            yield
+        if refusal := guards.refusal():
+            self.capture.notes.append(f"no trace, as {refusal}")
+            return
+        size = guards.events_per_step() or request.events
+        size *= EVENTS_WITH_STACKS if request.stacks else 1
+        steps = max(1, min(request.steps, int(request.events / size)))
+        yield from self._record(steps, warm_up)
+        if self.capture.steps == steps < request.steps and request.events >= MAX_EVENTS:
+            self.capture.notes.append(f"cut to fit the limit of {MAX_EVENTS:,} events")
+
+    def _measure_a_step(self) -> Steps:
+        """Nothing counts events as they are recorded, so one step is recorded only to count."""
+        yield from self._wait_for_open_ranges()
+        session = self._prepare(False, Options())
+        session.start({})
+        yield from self._record_a_step(session)
+        self.stop_profiler()
+        factor = GPU_EVENTS_PER_HOST_EVENT if cuda.devices() else 1
+        self._guards.note_size(session.count_events() * factor)
+        self.drop_session()
+
+    def _record(self, steps: int, warm_up: bool) -> Steps:
+        yield from self._wait_for_open_ranges()
+        capture, uses_gpu = self.capture, bool(cuda.devices())
+        on_gpu = uses_gpu and not self._guards.uses_cuda_graphs
+        metadata: dict[str, object] = {"distributedInfo": {"rank": 0, **self._identity}}  # For HTA.
+        if cuda.is_in_use() and not on_gpu:
+            metadata["underrun_host_only"] = True
+        if uses_gpu and not on_gpu:
+            capture.notes.append("host only, as tracing CUDA graphs on the GPU can crash a job")
+        session = self._prepare(on_gpu, self._safe_options())
+        if capture.request.memory and uses_gpu:
+            self._record_gpu_memory(session)
+        if warm_up:  # Kineto drops the first kernels after it is prepared.
+            yield from self._one_step()
+            yield from self._wait_for_open_ranges()
+        session.start(metadata)
+        capture.first_step = self._recorder.steps
+        deadline = perf_counter() + capture.request.duration_s
+        while capture.steps < steps and perf_counter() < deadline:
+            yield from self._record_a_step(session)
+            capture.steps += 1
+        self._stop_and_save()
+
+    def _safe_options(self) -> Options:
+        request, notes = self.capture.request, self.capture.notes
+        stacks, shapes = request.stacks, request.shapes or request.flops
+        if stacks and sys.getprofile() is not None:
+            stacks = False
+            notes.append("no Python calls, as the job profiles them itself")
+        if shapes and self._guards.swaps_tensors:
+            shapes = False
+            notes.append("no shapes, as the job swaps tensors, which fails while they are recorded")
+        return Options(bool(stacks), bool(shapes), bool(request.memory))
+
+    def _wait_for_open_ranges(self) -> Steps:
+        for _ in range(MAX_STEPS_IN_A_RANGE):
+            if self._guards.open_ranges.are_closed():
+                return
+            yield
+        raise Interrupted(STILL_OPEN, final=True)
+
+    def _prepare(self, on_gpu: bool, options: Options) -> kineto.Session:
+        session = self.session = kineto.Session(on_gpu, options)
+        if reason := self._guards.closed_because:  # From now on, other threads see the session.
+            raise Interrupted(reason, final=True)
+        # Python discards what a signal handler raises in a fork hook, so a stop must not be there.
+        session.patch(os, "fork", self._before_fork)
+        session.prepare()
+        return session
+
+    def _record_gpu_memory(self, session: kineto.Session) -> None:
+        history, capture = cuda.MemoryHistory(), self.capture
+
+        def take_snapshot() -> None:
+            if capture.steps and capture.memory_snapshot is None:
+                capture.memory_snapshot = b""  # One that fails is not tried again.
+                capture.memory_snapshot = history.snapshot()
+
+        session.on_stop(history.stop)
+        session.on_stop(take_snapshot)
+        history.start()
+
+    def _record_a_step(self, session: kineto.Session) -> Steps:
+        number, name = self._recorder.steps, session.open_range(_STEP, "unfinished step")
+        yield from self._one_step()
+        session.close_ranges()
+        session.names[name] = f"ProfilerStep#{number}"
+
+    def _one_step(self) -> Steps:
+        self.cpu_allowed_s = thread_time() + MIN_OVERDUE_S
+        self.overdue_at = perf_counter() + max(4 * self._recorder.recent_step_s(), MIN_OVERDUE_S)
+        yield
+
+    def _stop_and_save(self, teardown: bool = True) -> None:
+        capture, session = self.capture, self.session
+        self.stop_profiler(teardown)
+        if not (session and capture.steps) or capture.finished or session.displaced:
+            capture.discard_trace()
+        elif problem := self._save(session):
+            capture.discard_trace()
+            capture.notes.append(f"no trace, as {problem}")
+        self.drop_session()
+
+    def _save(self, session: kineto.Session) -> str | None:
+        capture, guards = self.capture, self._guards
+        if session.on_gpu:
+            guards.note_gpu_trace(capture.first_step or 0)
+        if session.clock_has_jumped():
+            return "the clock was set while it was recorded"
+        if guards.events_per_step() is None:
+            guards.note_size(session.count_events() / capture.steps)
+        if problem := guards.too_large():
+            return problem
+        file = capture.trace = TraceFile(session)
+        return file.save(session)

@@ -1,0 +1,91 @@
+"""Where the agent learns of steps, from optimizers and CUDA graphs, and of the process's rank."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from types import CodeType, ModuleType
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from . import cuda, dynamo
+from .core import Agent
+from .failures import guarded
+from .imports import when_imported
+from .patching import After, observe
+
+_HOOK_KEY = -1
+"""torch numbers hooks from 0. Taking a number would shift those of the job's own."""
+
+
+def install(agent: Agent) -> None:
+    graphs = _CudaGraphs(agent)
+    observe(torch.cuda.CUDAGraph, "capture_begin", graphs.capturing)
+    observe(torch.cuda.CUDAGraph, "replay", graphs.replaying)
+    _watch_optimizers(agent, graphs)
+    when_imported("torch.distributed.distributed_c10d", partial(_watch_process_group, agent))
+    torch.cuda._lazy_call(agent.connect)
+
+
+def _watch_optimizers(agent: Agent, graphs: _CudaGraphs) -> None:
+    compiling = [""]
+
+    def note_compilation(code: CodeType, *_: object) -> None:
+        compiling[0] = f"{code.co_filename}:{code.co_name}"
+
+    def is_after_a_graph_break() -> bool:
+        """Whether dynamo has only the end of the optimizer's `step` wrapper left to compile."""
+        return "optim/optimizer.py:torch_dynamo_resume_in_wrapper" in compiling[0]
+
+    def stepped(optimizer: int) -> None:
+        if not graphs.takes_the_step():
+            agent.stepped(optimizer)
+
+    def after_step(optimizer: object, _args: object, _kwargs: object) -> None:
+        if not is_dynamo_compiling():
+            guarded(stepped, id(optimizer))
+        elif is_after_a_graph_break():
+            # torch's own optimizers break the graph just before here, so a second break changes
+            # no graph, and makes this hook run. A step that is compiled whole is left so.
+            torch._dynamo.graph_break()
+
+    vars(is_after_a_graph_break)["_dynamo_marked_constant"] = True  # It is called, not traced.
+    when_imported(dynamo.COMPILER, partial(observe, name="_compile", before=note_compilation))
+    vars(sys.modules["torch.optim.optimizer"])["_global_optimizer_post_hooks"][_HOOK_KEY] = (
+        after_step
+    )
+
+
+class _CudaGraphs:
+    """A graph that holds the optimizer's step runs no hook, so its replay counts as a step."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._latest: int | None = None
+        self._with_a_step: set[int] = set()
+
+    def capturing(self, graph: object, *_: object) -> None:
+        self._latest = id(graph)
+        self._with_a_step.discard(id(graph))
+
+    def takes_the_step(self) -> bool:
+        """Whether a step is only being captured into a graph, and not run."""
+        if self._latest is None or not cuda.capturing_a_graph():
+            return False
+        self._with_a_step.add(self._latest)
+        return True
+
+    def replaying(self, graph: object) -> After | None:
+        return partial(self._agent.stepped, id(graph)) if id(graph) in self._with_a_step else None
+
+
+def _watch_process_group(agent: Agent, c10d: ModuleType) -> None:
+    def join(group: Any) -> None:
+        if isinstance(group, torch._C._distributed_c10d.ProcessGroup):
+            agent.identity.update(rank=group.rank(), world_size=group.size())
+            agent.connect()
+
+    observe(c10d, "_update_default_pg", join)
+    join(c10d.GroupMember.WORLD)
