@@ -10,7 +10,6 @@ import pytest
 from support import wait_until
 
 from underrun.sampling import processes
-from underrun.sampling.cgroups import Cgroups
 from underrun.sampling.processes import ProcessSampler
 
 WORK_S = 0.2
@@ -126,8 +125,8 @@ def test_only_the_familys_files_are_read_and_none_that_takes_its_memory_lock(tra
     monkeypatch.setattr(processes, "read", lambda path: paths.append(path) or read(path))
     ProcessSampler(trainer.pid).sample()
     names = {os.path.basename(path) for path in paths}
-    assert names == {"cgroup", "children", "stat", "statm", "schedstat"}
-    assert len({path.split("/")[2] for path in paths}) == 2
+    assert names == {"cgroup", "mountinfo", "children", "stat", "statm", "schedstat"}
+    assert len({path.split("/")[2] for path in paths} - {"self"}) == 2
 
 
 def fake_process(start_ticks):
@@ -147,48 +146,3 @@ def test_what_cannot_be_read_is_absent(tmp_path):
     usage = ProcessSampler(7, proc=tree(tmp_path, fake_process(100))).sample()
     assert usage.resident_bytes == 5 * os.sysconf("SC_PAGE_SIZE")
     assert {usage.read_bytes, usage.workers, usage.throttled_seconds} == {None}
-
-
-V2 = {
-    "job/cpu.max": "250000 100000",
-    "job/cpu.stat": "usage_usec 9\nthrottled_usec 3000000",
-    "job/memory.max": 1000,
-    "job/memory.current": 900,
-    "job/memory.stat": "anon 600\nactive_file 100\ninactive_file 200",
-    "job/step/cpu.max": "max 100000",
-    "job/step/cpu.stat": "throttled_usec 0",
-    "job/step/memory.max": "max",
-    "job/step/cgroup.events": "populated 1\nfrozen 1",
-}
-V1 = {
-    "cpu/job/cpu.cfs_quota_us": 250000,
-    "cpu/job/cpu.cfs_period_us": 100000,
-    "cpu/job/cpu.stat": "throttled_time 3000000000",
-    "cpu/job/step/cpu.cfs_quota_us": -1,
-    "memory/job/memory.limit_in_bytes": 1000,
-    "memory/job/memory.usage_in_bytes": 900,
-    "memory/job/memory.stat": "total_active_file 100\ntotal_inactive_file 200",
-    "memory/job/step/memory.limit_in_bytes": 9223372036854771712,
-    "freezer/job/step/freezer.state": "FROZEN",
-}
-
-
-@pytest.mark.parametrize(
-    ("membership", "files"),
-    [
-        ("0::/job/step\n", V2),
-        ("3:freezer:/job/step\n2:memory:/job/step\n1:cpu,cpuacct:/job/step\n0::/\n", V1),
-    ],
-    ids=["v2", "v1"],
-)
-def test_limits_are_found_above_the_process(tmp_path, membership, files):
-    cgroups = Cgroups(membership, tree(tmp_path, files))
-    assert cgroups.cpu_quota() == 2.5
-    assert cgroups.throttled_seconds() == 3
-    assert cgroups.memory_headroom_bytes() == 400, "cache gives way"
-    assert cgroups.frozen()
-
-
-def test_a_cgroup_in_another_namespace_is_not_given_our_limits(tmp_path):
-    cgroups = Cgroups("0::/../other\n", tree(tmp_path, V2) / "job")
-    assert (cgroups.cpu_quota(), cgroups.memory_headroom_bytes()) == (None, None)

@@ -3,21 +3,28 @@
 A limit may be set anywhere above the process: Slurm's is on the job, two levels up.
 """
 
-from pathlib import Path, PurePosixPath
+import re
+from pathlib import PurePosixPath
 
 from underrun.sampling.procfs import read, read_number, read_table
 
 _NO_V1_LIMIT = 1 << 62
+_MOUNT = re.compile(r"^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup(2?) \S+ (\S+)$", re.MULTILINE)
 
 
 class Cgroups:
-    def __init__(self, membership: str, root: Path) -> None:
-        """`membership` is the text of /proc/PID/cgroup."""
-        chains = {}
+    def __init__(self, membership: str, mountinfo: str) -> None:
+        """Takes the text of the process's /proc/PID/cgroup and of our own /proc/self/mountinfo."""
+        mounts, chains = _mounts(mountinfo), {}
         for line in membership.splitlines():
             controllers, _, path = line.partition(":")[2].partition(":")
             for controller in controllers.split(","):
-                chains[controller] = _chain(root / controller, PurePosixPath(path))
+                views = (
+                    _chain(PurePosixPath(path), top, directory)
+                    for directory, (top, mounted) in mounts.items()
+                    if controller in mounted
+                )
+                chains[controller] = max(views, key=len, default=[])
         unified = chains.get("", [])
         self._cpu = chains.get("cpu", unified)
         self._memory = chains.get("memory", unified)
@@ -51,11 +58,26 @@ class Cgroups:
         return min((headroom for headroom in headrooms if headroom is not None), default=None)
 
 
-def _chain(mount: Path, path: PurePosixPath) -> list[str]:
-    """A group's directory and those above it. None are visible from another cgroup namespace."""
-    if ".." in path.parts:
+def _mounts(mountinfo: str) -> dict[str, tuple[str, list[str]]]:
+    """By directory: the group that is mounted there, and its controllers. v2 has the name ""."""
+    return {
+        _unescape(directory): (_unescape(top), [""] if v2 else options.split(","))
+        for top, directory, v2, options in _MOUNT.findall(mountinfo)
+    }
+
+
+def _unescape(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path)
+
+
+def _chain(group: PurePosixPath, top: str, directory: str) -> list[str]:
+    """The directories of a group and of those above it, in a mount of the group `top`.
+
+    A container mounts only its own group, whose limits say nothing of a process outside it.
+    """
+    if not group.is_relative_to(top) or ".." in (below := group.relative_to(top)).parts:
         return []
-    return [f"{mount}{group}" for group in (path, *path.parents)]
+    return [str(directory / path) for path in (below, *below.parents)]
 
 
 def _cpu_quota(group: str) -> float | None:

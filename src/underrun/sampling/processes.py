@@ -44,13 +44,12 @@ class ProcessSampler:
         self,
         pid: int,
         proc: Path = Path("/proc"),
-        cgroups: Path = Path("/sys/fs/cgroup"),
         start_ticks: int | None = None,
     ) -> None:
         """`start_ticks` tells the process from a later one with its pid."""
         self._pid, self._proc, self._start_ticks = pid, str(proc), start_ticks
         self._tasks: dict[int, _Task] = {}
-        self._cgroups = Cgroups(read(f"{proc}/{pid}/cgroup"), cgroups)
+        self._cgroups = Cgroups(read(f"{proc}/{pid}/cgroup"), read(f"{proc}/self/mountinfo"))
         self._counts_io_wait = read_number(f"{proc}/sys/kernel/task_delayacct") != 0
         self._sees_workers = os.path.exists(f"{proc}/{pid}/task/{pid}/children")
         self._samples = 0
