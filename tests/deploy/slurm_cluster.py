@@ -1,4 +1,4 @@
-"""A real one-node Slurm with the shipped scripts, unchanged.
+"""A real one-node Slurm with the shipped scripts, unchanged, and the manual's lines for them.
 
 It has network and mount namespaces of its own: it listens on a loopback that nobody else sees,
 and its /run/underrun is the directory of the daemon under test.
@@ -6,6 +6,7 @@ and its /run/underrun is the directory of the daemon under test.
 
 import contextlib
 import os
+import re
 import shutil
 import socket
 import stat
@@ -18,6 +19,7 @@ from harness import Program
 from support import require_program, wait_until
 
 SCRIPTS = Path(__file__).parents[2] / "deploy/slurm"
+MANUAL = Path(__file__).parents[2] / "docs/deploy/slurm.md"
 FREEZER = Path("/sys/fs/cgroup/freezer")
 # Slurm refuses a host whose only address is 127.0.0.1.
 NAMESPACES = """
@@ -45,17 +47,13 @@ KillWait=1
 GresTypes=gpu
 NodeName=node NodeHostname={host} NodeAddr=127.0.0.1 CPUs=8 Gres=gpu:{gpus}
 PartitionName=all Nodes=node Default=YES
-Prolog={directory}/scripts/prolog
-Epilog={directory}/scripts/epilog
-TaskProlog={directory}/scripts/task-prolog
-PrologFlags=Alloc
 """
 
 
 class Slurm(contextlib.ExitStack):
     """`minors` are those of its GPUs. `tracking` is `cgroup` or `linuxproc`."""
 
-    def __init__(self, run_directory, minors, tracking):
+    def __init__(self, run_directory, minors, tracking, task_prolog=False):
         for program in ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter"):
             require_program(program)
         if os.geteuid():
@@ -64,6 +62,7 @@ class Slurm(contextlib.ExitStack):
             pytest.skip("Slurm's cgroup v2 plugin needs systemd, and there is no cgroup v1")
         super().__init__()
         self._run_directory, self._minors, self._tracking = run_directory, minors, tracking
+        self._task_prolog = task_prolog
 
     def __enter__(self):
         try:
@@ -113,11 +112,14 @@ class Slurm(contextlib.ExitStack):
         shutil.copytree(SCRIPTS, directory / "scripts")
         for minor in self._minors:  # Stand-ins with the numbers of /dev/null.
             os.mknod(directory / f"nvidia{minor}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+        required, task_prolog = re.findall(r"```ini\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+        ours = required + task_prolog * self._task_prolog
         files = {
             "hosts": f"127.0.0.1 localhost {host} {socket.gethostname()}\n",
             "slurm.conf": SLURM_CONF.format(
                 host=host, directory=directory, tracking=self._tracking, gpus=len(self._minors)
-            ),
+            )
+            + ours.replace("/opt/underrun/slurm", f"{directory}/scripts"),
             "gres.conf": f"Name=gpu File={directory}/nvidia{self._minors}\n".replace(", ", ","),
             "cgroup.conf": "CgroupPlugin=cgroup/v1\n",
             "munge.key": os.urandom(32).hex(),

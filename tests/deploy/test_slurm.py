@@ -32,7 +32,7 @@ def daemon(nvml):
 
 @pytest.fixture(scope="module", params=["cgroup", "linuxproc"])
 def cluster(daemon, request):
-    with Slurm(daemon.socket.parent, SLURM_MINORS, request.param) as running:
+    with Slurm(daemon.socket.parent, SLURM_MINORS, request.param, task_prolog=True) as running:
         yield running
 
 
@@ -92,23 +92,18 @@ def test_a_job_keeps_its_own_python_path(slurm, own):
     assert printed == f"{BOOTSTRAP}:{own}".rstrip(":") + "\n"
 
 
-def test_a_job_does_not_wait_for_the_list_of_devices(slurm, daemon, tmp_path):
-    listing, slow = daemon.socket.parent / "slurm/gres", tmp_path / "slurmd"
-    listing.unlink(missing_ok=True)
-    slow.write_text(
-        f"#!/bin/sh\nuntil [ -e {tmp_path}/go ]; do sleep 0.1; done\n"
-        f'exec {require_program("slurmd")} "$@"\n'
-    )
-    slow.chmod(0o755)
-    slurm.run("mount", "--bind", tmp_path, "/usr/local/sbin")  # First on the prolog's PATH.
+def test_the_prolog_never_runs_slurmd(slurm, daemon, tmp_path):
+    copied, decoy = daemon.socket.parent / "slurm/gres", tmp_path / "slurmd"
+    copied.unlink(missing_ok=True)
+    decoy.write_text(f"#!/bin/sh\ntouch {tmp_path}/ran\n")
+    decoy.chmod(0o755)
+    slurm.run("mount", "--bind", decoy, require_program("slurmd"))
     try:
         assert slurm.run("srun", "--gres=gpu:1", "echo", "ran") == "ran"
-        assert not listing.exists()
+        wait_until(copied.exists, "the prolog's copy of the settings")
     finally:
-        (tmp_path / "go").touch()
-        slurm.run("umount", "--lazy", "/usr/local/sbin")
-    wait_until(listing.exists, "the list")
-    assert "Gres Name=gpu" in listing.read_text()
+        slurm.run("umount", require_program("slurmd"))
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("broken", ["absent", "read-only", "redirected"])

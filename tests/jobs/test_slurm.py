@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from underrun.jobs.devices import parse_gres
+from underrun.jobs.gres import numbered_devices
 from underrun.records.jobs import Job
+from underrun.records.samples import GpuSample
 
 V2 = "0::/system.slice/slurmstepd.scope"
 UUID = "GPU-5f3c9e1a-0c5d-4e0b-9a53-7b1d2c3e4f50"
@@ -69,7 +70,7 @@ def test_allocations_last_from_the_prolog_to_the_epilog(node):
     assert asyncio.run(node.resolver().allocations()) == []
 
 
-def test_slurms_numbers_count_the_devices_that_slurmd_lists(node):
+def test_the_list_that_the_first_releases_prolog_kept_is_understood(node):
     lines = [
         "Name=gpu Type=a100 Count=1 Index=3 ID=7696487 File=/dev/nvidia3 Cores=0-15 Links=-1,0",
         "Name=shard Type=(null) Count=8 Index=3 ID=1 File=/dev/nvidia3 (null)",
@@ -82,12 +83,24 @@ def test_slurms_numbers_count_the_devices_that_slurmd_lists(node):
     assert [device for _, device in asyncio.run(node.resolver().allocations())] == [3, 1, 7, 5]
 
 
-def test_gpus_that_slurmd_does_not_list_are_explained_once(node, caplog, monkeypatch):
-    monkeypatch.setattr("underrun.jobs.slurm.LISTING_S", 0)
+def test_under_autodetect_a_job_holds_the_gpu_of_that_index_not_that_minor(node):
+    prolog(node, "gres", "SLURMD_NODENAME=a\nAutoDetect=nvml\nNodeName=a Gres=gpu:8\n")
+    prolog(node, "42", "SLURM_JOB_UID=70001\nGPUS=6")
+    gpus = [GpuSample(index, f"GPU-{index}", minor_number=(index + 2) % 8) for index in range(8)]
+    assert [device for _, device in asyncio.run(node.resolver().allocations(gpus))] == [0]
+
+
+@pytest.mark.parametrize(
+    ("gres", "reason"),
+    [("", "The prolog has not copied"), ("SLURMD_NODENAME=a\n", "gives the node a no `Gres=gpu`")],
+)
+def test_unknown_gpus_are_explained_once(node, caplog, monkeypatch, gres, reason):
+    monkeypatch.setattr("underrun.jobs.slurm.GRACE_S", 0)
+    prolog(node, "gres", gres)
     prolog(node, "42", "SLURM_JOB_UID=70001\nGPUS=0,1")
     resolver = node.resolver()
     assert [asyncio.run(resolver.allocations()) for _ in range(4)] == [[]] * 4
-    assert caplog.text.count("`slurmd -G` does not list") == 1
+    assert caplog.text.count(reason) == 1
 
 
 @settings(derandomize=True, deadline=None)
@@ -99,4 +112,4 @@ def test_ranges_of_devices_are_numbered_in_order(entries):
         ranges = ",".join(f"{low}-{low + more}" if more else str(low) for low, more in spans)
         listing += f"Gres Name=gpu Type=a Count={len(listed)} File=/dev/nvidia[{ranges}] (null)\n"
         minors += listed
-    assert parse_gres(listing) == {str(number): minor for number, minor in enumerate(minors)}
+    assert numbered_devices(listing, ()) == minors

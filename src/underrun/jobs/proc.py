@@ -60,10 +60,10 @@ def environment(proc: Path, pid: int) -> dict[str, str]:
     return dict(entry.partition("=")[::2] for entry in read(proc, pid, "environ").split("\0"))
 
 
-def read(proc: Path, *names: object) -> str:
+def read(proc: Path, *names: object, max_bytes: int = MAX_READ_BYTES) -> str:
     """Empty if the file is gone or closed to us."""
     try:
         with open(os.path.join(proc, *map(str, names)), "rb") as file:
-            return file.read(MAX_READ_BYTES).decode(errors="replace")
+            return file.read(max_bytes).decode(errors="replace")
     except OSError:
         return ""

@@ -1,7 +1,7 @@
 """Puts each process in its job. What the kernel says outranks what the process claims."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from underrun.jobs.kubelet import CHECKPOINT, Kubelet
@@ -12,6 +12,7 @@ from underrun.jobs.proc import PROC, environment
 from underrun.jobs.slurm import Slurm
 from underrun.protocol import CLAIMS
 from underrun.records.jobs import Job, Peer
+from underrun.records.samples import GpuSample
 
 
 class JobResolver:
@@ -36,10 +37,13 @@ class JobResolver:
             return await self._pods.job(peer.owner.removeprefix("pod:"))
         return await asyncio.to_thread(self._resolve_outside_pods, peer, claims)
 
-    async def allocations(self) -> list[tuple[Job, int | str]]:
-        """The GPUs that schedulers gave to jobs, by minor number or UUID, in use or not."""
+    async def allocations(self, gpus: Sequence[GpuSample] = ()) -> list[tuple[Job, int | str]]:
+        """The GPUs that schedulers gave to jobs, by minor number or UUID, in use or not.
+
+        `gpus` are NVML's, in its order, by which Slurm may number them.
+        """
         jobs, pods = await asyncio.to_thread(
-            lambda: (self._slurm.allocations(), self._kubelet.allocations())
+            lambda: (self._slurm.allocations(gpus), self._kubelet.allocations())
         )
         return jobs + [(await self._pods.job(uid), device) for uid, device in pods]
 

@@ -11,8 +11,7 @@ file, and only they may be able to write to it. It holds `NAME=value` lines, unq
     GPUS=2,MIG-5f3c9e1a-0c5d-4e0b-9a53-7b1d2c3e4f50
 
 Only `SLURM_JOB_UID` is required, and other names and empty values are ignored. `GPUS` lists UUIDs,
-device files or Slurm's own numbers. Those need match neither NVML's indexes nor the minor numbers:
-they count the devices in the file `gres`, where the prolog keeps the output of `slurmd -G`.
+device files or Slurm's own numbers. What those stand for follows from the file `gres` beside it.
 """
 
 import contextlib
@@ -21,18 +20,23 @@ import os
 import re
 import stat
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from underrun.jobs.devices import parse_device, parse_gres
+from underrun.errors import UnderrunError
+from underrun.jobs.devices import parse_device
+from underrun.jobs.gres import numbered_devices
 from underrun.jobs.proc import Process, ancestors, command, read
 from underrun.jobs.users import user_name, user_tag
 from underrun.records.jobs import Job, Peer
+from underrun.records.samples import GpuSample
 
 log = logging.getLogger(__name__)
 
-LISTING_S = 90.0
-"""How long the prolog's `slurmd -G` may take to answer."""
+GRACE_S = 90.0
+"""How long the prolog may take to copy Slurm's settings, and NVML to start."""
+MAX_FILE_BYTES = 4 << 20
+"""`gres` may hold a line for each node of the cluster."""
 _NUMBER = re.compile(r"[0-9]{1,10}")
 _ACCOUNT = re.compile(r"[\w.@+ -]{1,64}")
 _STEP_TITLE = re.compile(r"slurmstepd: \[([0-9]{1,10})\.")
@@ -42,7 +46,7 @@ class Slurm:
     def __init__(self, proc: Path, directory: Path | None) -> None:
         self._proc = proc
         self._directory = directory
-        self._unlisted_since: float | None = None
+        self._unknown_since: float | None = None
 
     def job(
         self, peer: Peer, process: Process, cgroup_job: str | None, claims: Mapping[str, str]
@@ -62,32 +66,39 @@ class Slurm:
             return _job(f"{claimed}-{user_tag(peer.uid)}", peer.owner, peer.uid, claims)
         return None
 
-    def allocations(self) -> list[tuple[Job, int | str]]:
+    def allocations(self, gpus: Sequence[GpuSample]) -> list[tuple[Job, int | str]]:
         names = []
         with contextlib.suppress(OSError):
             names = os.listdir(self._directory) if self._directory else []
+        try:
+            ordered = numbered_devices(self._read("gres"), gpus)
+            reason = "The prolog has not copied Slurm's settings, or Slurm runs with older ones."
+        except UnderrunError as error:
+            ordered, reason = [], str(error)
+        numbered = {str(number): device for number, device in enumerate(ordered)}
         found: list[tuple[Job, int | str]] = []
-        numbered, unlisted = parse_gres(self._read("gres")), False
+        unknown = False
         for number in sorted(filter(_NUMBER.fullmatch, names)):
             details = self._prolog(number)
             if uid := _matching(_NUMBER, details.get("SLURM_JOB_UID")):
                 job = _job(number, f"uid:{int(uid)}", int(uid), details)
-                gpus = details.get("GPUS", "").split(",")
-                devices = dict.fromkeys(numbered.get(gpu, parse_device(gpu)) for gpu in gpus)
+                held = details.get("GPUS", "").split(",")
+                devices = dict.fromkeys(numbered.get(gpu, parse_device(gpu)) for gpu in held)
                 found += [(job, device) for device in devices if device is not None]
-                unlisted |= any(gpu.isdecimal() and gpu not in numbered for gpu in gpus)
-        self._complain_once(unlisted)
+                unknown |= any(gpu.isdecimal() and gpu not in numbered for gpu in held)
+        self._complain_once(reason if unknown else None)
         return found
 
-    def _complain_once(self, unlisted: bool) -> None:
-        since, now = self._unlisted_since, time.monotonic()
-        if not unlisted or since is None:
-            self._unlisted_since = now if unlisted else None
-        elif now - since >= LISTING_S:
-            self._unlisted_since = float("inf")
+    def _complain_once(self, reason: str | None) -> None:
+        since, now = self._unknown_since, time.monotonic()
+        if not reason or since is None:
+            self._unknown_since = now if reason else None
+        elif now - since >= GRACE_S:
+            self._unknown_since = float("inf")
             log.warning(
-                "`slurmd -G` does not list a job's GPUs, so they count as held only while a "
-                "process uses them. Its output is in %s, in `gres.new` or `gres`.",
+                "Which GPUs Slurm gave to a job is unknown, so they count as held only while a "
+                "process uses them. %s See %s/gres.",
+                reason,
                 self._directory,
             )
 
@@ -106,7 +117,7 @@ class Slurm:
     def _read(self, name: str) -> str:
         if self._directory is None or not _is_trusted(self._directory / name):
             return ""
-        return read(self._directory, name)
+        return read(self._directory, name, max_bytes=MAX_FILE_BYTES)
 
 
 def _job(job_id: str, owner: str, uid: int, details: Mapping[str, str]) -> Job:
