@@ -41,7 +41,7 @@ class Tenants:
             with contextlib.suppress(UnderrunError):  # It has exited, or /proc hides it.
                 strangers[pid] = await self._resolver.resolve(owner_of(pid), {})
         self.strangers = strangers
-        self._allocations = await self._resolver.allocations()
+        self._allocations = await self._resolver.allocations(self._node.nvml.gpus)
         for process in list(self._registry.processes.values()):
             if process.job.kind == "kubernetes" and process.job.workload is None:
                 job = await self._resolver.resolve(process.peer, {})
