@@ -2,14 +2,18 @@
 
 import asyncio
 import base64
+import ctypes.util
 import json
+import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
 from harness import underrun
 from kube import running_cluster
+from nvml_double import NvmlDouble
 from support import require_program, wait_until
 
 from underrun import __version__
@@ -18,6 +22,7 @@ from underrun.jobs import kubernetes
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/helm/underrun"
 IMAGE = "--set=image.repository=registry.invalid/underrun"
+DEPLOY = "nvidia.com/gpu.deploy."
 OTHER_VALUES = {
     "image": {"tag": 7, "pullSecrets": [{"name": "registry"}]},
     "existingSecret": "tokens",
@@ -99,6 +104,82 @@ def test_a_container_accepts_its_arguments_and_settings(cluster, kind, name, tmp
     assert result.returncode == 0, result.stderr
 
 
+def daemon_pod(cluster, *flags, namespace="default"):
+    """The DaemonSet's pod as the server accepts it, and the release's other objects by kind."""
+    rendered = helm("template", "ml", CHART, IMAGE, *flags)
+    assert rendered.returncode == 0, rendered.stderr
+    strictly = ("create", "--dry-run=server", "--validate=strict", "-f-", "-oyaml")
+    stored = cluster.kubectl(*strictly, f"--namespace={namespace}", stdin=rendered.stdout)
+    objects = {item["kind"]: item for item in yaml.safe_load_all(stored)}
+    return objects["DaemonSet"]["spec"]["template"], objects
+
+
+def mode(name):
+    return f"--values={CHART.parent}/gpu-operator/{name}.yaml"
+
+
+@pytest.mark.parametrize(
+    ("flags", "labels"),
+    [
+        ((), {DEPLOY + "dcgm-exporter"}),
+        (
+            ("--set=daemon.nodeSelector.pool=true,daemon.nodeSelector.gone=null",),
+            {DEPLOY + "dcgm-exporter", "pool"},
+        ),
+        (("--set=daemon.nodeSelector=null",), set()),
+        ((mode("nri"), mode("client-label")), {DEPLOY + "client"}),
+    ],
+)
+def test_the_daemon_selects_the_label_that_the_operator_pauses(cluster, flags, labels):
+    pod, _ = daemon_pod(cluster, *flags)
+    assert pod["spec"].get("nodeSelector", {}) == dict.fromkeys(labels, "true")
+
+
+def test_under_nri_an_annotation_asks_for_the_gpus_of_the_daemons_container(cluster):
+    others = "--set=daemon.podAnnotations.port=19400,gateway.podAnnotations.mesh=false"
+    pod, objects = daemon_pod(cluster, mode("nri"), others)
+    (container,), annotations = pod["spec"]["containers"], pod["metadata"]["annotations"]
+    asked = annotations[f"nvidia.cdi.k8s.io/container.{container['name']}"]
+    assert asked == "management.nvidia.com/gpu=all" and "runtimeClassName" not in pod["spec"]
+    assert annotations["port"] == "19400" and "checksum/settings" in annotations
+    assert objects["Deployment"]["spec"]["template"]["metadata"]["annotations"]["mesh"] == "false"
+
+
+def test_under_dra_the_daemon_claims_every_gpu_and_takes_none(cluster):
+    cluster.kubectl("create", "namespace", "dra")
+    with pytest.raises(RuntimeError, match=r"resource\.kubernetes\.io/admin-access"):
+        daemon_pod(cluster, mode("dra"), namespace="dra")
+    cluster.kubectl("label", "namespace", "dra", "resource.kubernetes.io/admin-access=true")
+    pod, objects = daemon_pod(cluster, mode("dra"), namespace="dra")
+    assert pod["spec"]["nodeSelector"] == {DEPLOY + "dcgm-exporter-dra": "true"}
+    template, (claim,) = objects["ResourceClaimTemplate"], pod["spec"]["resourceClaims"]
+    assert claim["resourceClaimTemplateName"] == template["metadata"]["name"]
+    resources = pod["spec"]["containers"][0]["resources"]
+    assert resources["claims"] == [{"name": claim["name"]}] and resources["limits"]
+    (request,) = template["spec"]["spec"]["devices"]["requests"]
+    assert request["exactly"]["adminAccess"] and request["exactly"]["allocationMode"] == "All"
+
+
+@pytest.mark.parametrize(
+    ("vendor", "has_nvml", "starts"),
+    [("0x10de", True, True), ("0x10de", False, False), ("0x8086", False, True)],
+)
+def test_only_a_container_that_lacks_nvml_on_a_gpu_node_is_restarted(
+    cluster, tmp_path, vendor, has_nvml, starts
+):
+    if not has_nvml and ctypes.util.find_library("nvidia-ml"):
+        pytest.skip("this machine has NVML")
+    (tmp_path / "0000:01:00.0").mkdir()
+    (tmp_path / "0000:01:00.0/vendor").write_text(f"{vendor}\n")
+    (container,) = get(cluster, "ds")["spec"]["template"]["spec"]["containers"]
+    command = container["startupProbe"]["exec"]["command"]
+    command = [word.replace("/sys/bus/pci/devices", str(tmp_path)) for word in command]
+    variables = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
+    variables |= NvmlDouble(tmp_path / "nvml").env if has_nvml else {}
+    result = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert (result.returncode == 0, "runtimeClassName" in result.stdout) == (starts, not starts)
+
+
 def test_on_ipv6_both_programs_listen_there():
     rendered = helm("template", CHART, IMAGE, "--set=ipv6=true", "-s", "templates/settings.yaml")
     files = yaml.safe_load(rendered.stdout)["data"].values()
@@ -157,6 +238,7 @@ def test_its_account_names_the_owner_of_the_manuals_pod(cluster, tmp_path, monke
     [
         ((), "Set image.repository"),
         ((IMAGE, "--set=daemon.settings.listen=:1"), "Remove it from daemon.settings"),
+        ((IMAGE, mode("dra"), "--set=daemon.runtimeClassName=a"), "Remove daemon.runtimeClassName"),
     ],
 )
 def test_wrong_values_are_refused_with_their_remedy(flags, remedy):

@@ -22,11 +22,15 @@ daemon:
   # Lets py-spy read the stacks of a process that hangs with the GIL held. The price: the daemon
   # can then read the memory and files of other pods.
   ptrace: false
-  # Set this, usually to nvidia, unless NVIDIA's runtime is the nodes' default.
+  # How the daemon is given the GPUs: by NVIDIA's runtime class, usually nvidia; by an annotation;
+  # or by a DRA claim. ../gpu-operator/ has the values for the last two.
   runtimeClassName: ""
+  podAnnotations: {}
+  dra: false
   priorityClassName: ""
   # NVIDIA's GPU Operator sets this label on GPU nodes, and changes it to stop the driver's clients
-  # for an upgrade or a MIG change. Set it to null to choose nodes in another way.
+  # for an upgrade or a MIG change. ../gpu-operator/ has the labels of its other modes.
+  # Set it to null to choose nodes in another way.
   nodeSelector:
     nvidia.com/gpu.deploy.dcgm-exporter: "true"
   tolerations:
@@ -39,6 +43,7 @@ daemon:
 gateway:
   enabled: true
   prometheusUrl: http://prometheus-operated.monitoring.svc:9090
+  podAnnotations: {}
   resources:
     requests: {cpu: 10m, memory: 128Mi}
     limits: {memory: 2Gi}

@@ -15,6 +15,17 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{ .Values.existingSecret | default (include "underrun.name" .) }}
 {{- end }}
 
+{{/* Helm can leave a label that was set to null in place, where it would match no node. */}}
+{{- define "underrun.nodeSelector" -}}
+{{- $labels := dict }}
+{{- range $name, $value := .Values.daemon.nodeSelector }}
+{{- if not (kindIs "invalid" $value) }}
+{{- $_ := set $labels $name (toString $value) }}
+{{- end }}
+{{- end }}
+{{- toJson $labels }}
+{{- end }}
+
 {{/* The volume for /etc/underrun. */}}
 {{- define "underrun.settingsVolume" -}}
 name: settings

@@ -15,6 +15,9 @@ spec:
         app.kubernetes.io/component: daemon
       annotations:
         checksum/settings: {{ toJson .Values.daemon.settings | sha256sum | quote }}
+        {{- range $name, $value := .Values.daemon.podAnnotations }}
+        {{ quote $name }}: {{ quote $value }}
+        {{- end }}
     spec:
       serviceAccountName: {{ include "underrun.name" . }}
       # NVML and the socket name processes by the host's pids.
@@ -25,10 +28,16 @@ spec:
       {{- with .Values.daemon.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
+      {{- $resources := deepCopy (.Values.daemon.resources | default dict) }}
+      {{- if .Values.daemon.dra }}
+      {{- $_ := set $resources "claims" (list (dict "name" "gpus")) }}
+      resourceClaims:
+        - {name: gpus, resourceClaimTemplateName: {{ include "underrun.name" . }}}
+      {{- end }}
       {{- with .Values.daemon.priorityClassName }}
       priorityClassName: {{ quote . }}
       {{- end }}
-      nodeSelector: {{ toJson .Values.daemon.nodeSelector }}
+      nodeSelector: {{ include "underrun.nodeSelector" . }}
       tolerations: {{ toJson .Values.daemon.tolerations }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       containers:
@@ -43,7 +52,21 @@ spec:
           ports:
             - {name: http, containerPort: {{ .Values.daemon.port }}}
           {{- include "underrun.probes" . | nindent 10 }}
-          resources: {{ toJson .Values.daemon.resources }}
+          # A container gets NVML when it is created, or never. One that was created before NVIDIA's
+          # toolkit was ready fails this probe, and the kubelet creates another.
+          startupProbe:
+            exec:
+              command:
+                - sh
+                - -c
+                - |
+                  grep -qsx 0x10de /sys/bus/pci/devices/*/vendor || exit 0  # No NVIDIA device.
+                  python -c 'import ctypes; ctypes.CDLL("libnvidia-ml.so.1")' 2> /dev/null && exit 0
+                  echo "This container was given no NVML, and will be restarted. If that goes on," \
+                    "set daemon.runtimeClassName, or use the values in deploy/helm/gpu-operator."
+                  exit 1
+            timeoutSeconds: 10
+          resources: {{ toJson $resources }}
           securityContext:
             # Root owns the host's directories and the kubelet's checkpoint.
             runAsUser: 0

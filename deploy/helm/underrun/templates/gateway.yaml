@@ -14,6 +14,9 @@ spec:
         app.kubernetes.io/component: gateway
       annotations:
         checksum/settings: {{ sha256sum .Values.gateway.prometheusUrl | quote }}
+        {{- range $name, $value := .Values.gateway.podAnnotations }}
+        {{ quote $name }}: {{ quote $value }}
+        {{- end }}
     spec:
       automountServiceAccountToken: false
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}

@@ -3,6 +3,9 @@
 {{- fail (printf "The chart decides `%s`. Remove it from daemon.settings." .) }}
 {{- end }}
 {{- end }}
+{{- if and .Values.daemon.dra .Values.daemon.runtimeClassName }}
+{{- fail "daemon.dra gives the daemon its GPUs with no runtime class. Remove daemon.runtimeClassName." }}
+{{- end }}
 {{- $everywhere := ternary "[::]" "0.0.0.0" .Values.ipv6 }}
 apiVersion: v1
 kind: ConfigMap
