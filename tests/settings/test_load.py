@@ -78,6 +78,10 @@ def test_files_from_any_editor_read_alike(loaded, encoding, newline):
         ("retention", "{max_size: 1.5 GB}", "max_size_bytes", 1_500_000_000),
         ("retention", "{max_size: 2Gi}", "max_size_bytes", 2 * 2**30),
         ("retention", "{max_age: 2\u00a0weeks}", "max_age_s", 14 * 86400),
+        ("retention", "{max_age: 30s}", "max_age_s", 30),
+        ("retention", "{max_age: 30 min}", "max_age_s", 1800),
+        ("retention", "{max_age: 60m}", "max_age_s", 3600),
+        ("retention", "{max_age: 3600}", "max_age_s", 3600),
     ],
 )
 def test_values_as_people_type_them(loaded, key, text, attribute, value):
@@ -115,6 +119,12 @@ def test_addresses(loaded, text, address):
         ("capture.steps", "2.5", "a whole number"),
         ("retention.max_size", "10", "10GiB"),
         ("retention.max_age", "3M", "a duration"),
+        ("retention.max_age", "30", "after 30 seconds. Write days or weeks, like 30d"),
+        ("retention.max_age", "3599.0", "or 3599.0s if you do mean that"),
+        ("retention.max_age", "6 m", "or 6min if you do mean that"),
+        ("data_dir", "$UNDERRUN_TEST_UNSET/data", "UNDERRUN_TEST_UNSET is not"),
+        ("data_dir", "${SCRATCH:-/tmp}/data", "$NAME or ${NAME}"),
+        ("data_dir", "/data/$(hostname)", "$NAME or ${NAME}"),
         ("listen", "localhost", "a port"),
         ("listen", "1.2.3.999:80", "a host"),
         ("listen", "host:65536", "65535"),
@@ -173,6 +183,17 @@ def test_paths_are_relative_to_the_file_or_the_home(loaded, tmp_path, monkeypatc
     found = loaded("data_dir: data\nauth: {read_token_file: ~/token}")
     assert found.data_dir == tmp_path / "data"
     assert found.auth.read_token_file == Path("/home/someone/token")
+
+
+def test_variables_in_paths_are_expanded_and_an_empty_one_is_refused(loaded, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+    monkeypatch.setenv("SCRATCH", "/scratch")
+    found = loaded("socket: $HOME/u.sock\ndata_dir: ${SCRATCH}1/share$/$$HOME")
+    assert found.socket == Path("/home/someone/u.sock")
+    assert found.data_dir == Path("/scratch1/share$/$HOME")
+    monkeypatch.setenv("SCRATCH", "")
+    with pytest.raises(UsageError, match="SCRATCH is not"):
+        loaded("data_dir: $SCRATCH/data")
 
 
 def test_a_schema_may_have_lists_and_check_keys_against_each_other(tmp_path):

@@ -1,7 +1,11 @@
+import re
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from store.examples import DAY, NOW, UNLIMITED, add, capture, numbers
 
+from underrun.errors import UnderrunError
 from underrun.store.retention import Holding, surplus
 
 
@@ -70,4 +74,47 @@ def test_retention_keeps_its_bounds(rows):
     for owner in "abc":
         sizes = [holding.size_bytes for holding in finished if holding.owner == owner]
         assert sum(sizes) <= 50 or len(sizes) == 1
-    assert surplus(kept, now=1000, expired_before=0, **limits) == []
+    assert surplus(kept, now=1000, expired_before=0, **limits) == {}
+
+
+def test_each_removal_is_logged_with_the_limit_that_caused_it(store, caplog):
+    caplog.set_level("INFO")
+    add(store, capture(1, age_s=2 * DAY))
+    for number, owner in enumerate(["uid:70001"] * 2 + ["uid:0"] * 3, start=2):
+        add(store, capture(number, owner), size=10_000)
+    store.prune(35_000, DAY, 0.5, NOW)
+    assert [re.findall(r"-(\d{4}) of .* retention\.(\w+)", line) for line in caplog.messages] == [
+        [("0001", "max_age")],
+        [("0002", "owner_share")],
+        [("0004", "max_size")],
+    ]
+
+
+@pytest.mark.parametrize("while_open", [False, True])
+@pytest.mark.parametrize("state", ["done", "recording"])
+def test_a_capture_that_was_moved_out_and_linked_is_left_alone(
+    store, reopen, tmp_path, state, while_open
+):
+    link = store.directory(add(store, capture(1, state=state, age_s=2 * DAY), size=5).id)
+    add(store, capture(2))
+    archive = link.rename(tmp_path / "archive")
+    (archive / ".download.partial").write_text("somebody else's")
+    link.symlink_to(archive)
+    before = {path: path.read_bytes() for path in archive.iterdir()}
+    store = store if while_open else reopen()
+    store.prune(UNLIMITED, DAY, 1, NOW)
+    assert {path: path.read_bytes() for path in archive.iterdir()} == before
+    assert link.is_symlink()
+    store.close()
+    assert numbers(reopen()) == [2]
+
+
+def test_a_link_among_a_captures_files_is_not_served_and_goes_alone(store, tmp_path):
+    old = add(store, capture(1, age_s=2 * DAY))
+    add(store, capture(2))
+    (outside := tmp_path / "outside").write_text("kept")
+    (store.directory(old.id) / "linked").symlink_to(outside)
+    with pytest.raises(UnderrunError, match="is a link"):
+        store.file(old.id, "linked")
+    assert store.prune(UNLIMITED, DAY, 1, NOW) == [old.id]
+    assert outside.read_text() == "kept"

@@ -18,7 +18,9 @@ def command(config: Path | None, check: bool) -> None:
 
     SIGHUP reloads the settings, tokens and certificate. SIGTERM stops it.
     """
-    loaded = settings.load(config)
+    # A restart after an upgrade must not fail on a value that an earlier release took.
+    warnings: list[str] = []
+    loaded = settings.load(config, warn=None if check else warnings.append)
     from underrun.daemon import lifecycle
 
     if check:
@@ -26,7 +28,7 @@ def command(config: Path | None, check: bool) -> None:
         click.echo("The settings are valid.")
         return
     start_logging()
-    asyncio.run(lifecycle.serve(loaded, config))
+    asyncio.run(lifecycle.serve(loaded, config, " ".join(warnings) or None))
 
 
 def start_logging() -> None:

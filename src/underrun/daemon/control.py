@@ -30,7 +30,7 @@ class Control:
         low = state.tenants.unregistered_and_low(state.settings.triggers.low_utilization)
         notices = [notice for pid, notice in low if self._asker.administrator or pid in pids]
         if state.settings_error and self._asker.administrator:
-            notices.append(f"The settings were not reloaded. {state.settings_error}")
+            notices.append(state.settings_error)
         return Status(
             version=__version__,
             node=socket.gethostname(),
@@ -126,7 +126,7 @@ class Control:
         if name not in names:
             state = f"It is {capture.state}: {capture.reason}" if capture.state != "done" else ""
             raise UnderrunError(f"Capture {capture.id} has no {printable(name)}. {state}".strip())
-        return await self._state.storage.do(lambda store: store.directory(capture.id) / name)
+        return await self._state.storage.do(lambda store: store.file(capture.id, name))
 
     async def set_paused(self, paused: bool) -> None:
         if not self._asker.administrator:

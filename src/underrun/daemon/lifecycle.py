@@ -28,7 +28,9 @@ def check(chosen: settings.Settings) -> tuple[Server, str | None]:
     return Server(chosen.auth, chosen.tls), read_url(chosen.webhook)
 
 
-async def serve(initial: settings.Settings, config: Path | None) -> None:
+async def serve(initial: settings.Settings, config: Path | None, warning: str | None) -> None:
+    if warning:
+        log.warning("%s", warning)
     server, webhook_url = check(initial)
     heap.settle()
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
@@ -38,6 +40,7 @@ async def serve(initial: settings.Settings, config: Path | None) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     async with contextlib.AsyncExitStack() as stack:
         state = State(initial)
+        state.settings_error = warning
         stack.push_async_callback(state.close)
         alerts, webhook = Alerts(state), Webhook(state, webhook_url)
         stack.push_async_callback(webhook.close)
@@ -67,7 +70,7 @@ def _reload(state: State, server: Server, webhook: Webhook, config: Path | None)
         webhook_url = read_url(new.webhook)
         server.reload(new.auth)
     except UnderrunError as error:
-        state.settings_error = str(error)
+        state.settings_error = f"The settings were not reloaded. {error}"
         log.error("The old settings stay. %s", error)
         return
     kept = {name: getattr(state.settings, name) for name in NEED_A_RESTART}

@@ -28,7 +28,7 @@ class State:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.settings_error: str | None = None
-        """Why the last reload was refused."""
+        """Why the settings in force are not those of the file."""
         self.listen = ""
         self.refusals = 0
         self.cycled_at: float | None = None

@@ -5,7 +5,7 @@ text as it was typed, where loading would turn `1:30` into 90 and `010` into 8.
 """
 
 import difflib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
@@ -14,6 +14,7 @@ import yaml
 from underrun.errors import UsageError
 from underrun.records import Record
 from underrun.settings.files import read_text
+from underrun.settings.values import Ambiguous
 from underrun.text import printable
 
 MAX_FILE_BYTES = 256 * 1024
@@ -29,14 +30,19 @@ class _Mistake(Exception):
         super().__init__(message)
         self.line: int = mark.line + 1
 
+    def located(self, path: Path) -> str:
+        return printable(f"{path}, line {self.line}: {self}")
 
-def read_record(path: Path, record: type[R]) -> R:
+
+def read_record(path: Path, record: type[R], warn: Callable[[str], None] | None = None) -> R:
+    """Without `warn`, an ambiguous value is a mistake. With it, a harmless one takes its place."""
     text = read_text(path, "settings file", MAX_FILE_BYTES)
     try:
         document = _compose(text)
-        return record() if document is None else _Reader(path, record).section(document, record, "")
+        reader = _Reader(path, record, warn)
+        return record() if document is None else reader.section(document, record, "")
     except _Mistake as mistake:
-        raise UsageError(printable(f"{path}, line {mistake.line}: {mistake}")) from None
+        raise UsageError(mistake.located(path)) from None
 
 
 def _compose(text: str) -> yaml.Node | None:
@@ -76,9 +82,8 @@ def _syntax_advice(error: yaml.MarkedYAMLError, text: str) -> str:
 
 
 class _Reader:
-    def __init__(self, path: Path, root: type[Record]) -> None:
-        self._directory = path.absolute().parent
-        self._root = root
+    def __init__(self, path: Path, root: type[Record], warn: Callable[[str], None] | None) -> None:
+        self._path, self._root, self._warn = path, root, warn
 
     def section(self, node: yaml.Node, record: type[R], name: str) -> R:
         fields = _fields(record)
@@ -116,9 +121,13 @@ class _Reader:
             for parse in hint.__metadata__:
                 value = parse(value)
                 if isinstance(value, Path):
-                    value = self._directory / value
+                    value = self._path.absolute().parent / value
         except ValueError as expected:
-            raise _unexpected(node, name, str(expected)) from None
+            mistake = _unexpected(node, name, str(expected))
+            if not (isinstance(expected, Ambiguous) and self._warn):
+                raise mistake from None
+            self._warn(f"{mistake.located(self._path)} Until then, {expected.effect}.")
+            return expected.harmless
         return value
 
     def _suggest(self, key: str, section: str, siblings: list[str]) -> str:

@@ -80,7 +80,7 @@ class Capturing(Record, frozen=True):
 
 class Retention(Record, frozen=True):
     max_size_bytes: Annotated[int, values.size] = 10 * 2**30
-    max_age_s: Annotated[float, values.duration(least="1s")] = 30 * 86400.0
+    max_age_s: Annotated[float, values.max_age] = 30 * 86400.0
     owner_share: Ratio = 0.5
 
 

@@ -35,7 +35,18 @@ _BYTES = {"": 1, "b": 1} | {
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
 _ADDRESS = re.compile(r"(?:(?:\[(?P<ipv6>.+)\]|(?P<host>[\w.-]*)):)?(?P<port>\d{1,5})", re.ASCII)
+_VARIABLE = re.compile(r"\$(?:(?P<dollar>\$)|(?P<name>\w+)|\{(?P<braced>\w+)\}|[{(])", re.ASCII)
 _HOST_NAME = re.compile(r"([\w-]{1,63}\.)*[a-zA-Z][\w-]{0,62}\.?", re.ASCII)
+
+
+class Ambiguous(ValueError):
+    """A value that is easily misread, where the wrong reading would destroy something."""
+
+    def __init__(self, expected: str, harmless: object, effect: str) -> None:
+        super().__init__(expected)
+        self.harmless = harmless
+        """What a daemon that must start uses in its place."""
+        self.effect = effect
 
 
 class Address(Record, frozen=True):
@@ -61,6 +72,21 @@ def duration(least: str) -> Callable[[str], float]:
         return _seconds(text)
 
     return parse
+
+
+def max_age(text: str) -> float:
+    """Somebody who writes 30 means days, and 6m months, and would lose every capture."""
+    seconds = duration(least="1s")(text)
+    match = re.fullmatch(_TERM, text.lower(), re.ASCII)
+    if match and match[2] in ("", "m") and seconds < 3600:
+        unit, word = ("min", "minutes") if match[2] else ("s", "seconds")
+        raise Ambiguous(
+            f"an age that cannot be misread, as this would remove captures after {match[1]} {word}."
+            f" Write days or weeks, like 30d or 26w, or {match[1]}{unit} if you do mean that",
+            harmless=math.inf,
+            effect="nothing is removed by age",
+        )
+    return seconds
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:
@@ -133,9 +159,10 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def path(text: str) -> Path:
-    if not text or printable(text) != text:
+    expanded = _VARIABLE.sub(_expand, text)
+    if not expanded or printable(expanded) != expanded:
         raise ValueError("a path with no control characters")
-    return Path(os.path.expanduser(text))
+    return Path(os.path.expanduser(expanded))
 
 
 def socket_path(location: Path) -> Path:
@@ -145,6 +172,19 @@ def socket_path(location: Path) -> Path:
             f"(in full, this one has {length})"
         )
     return location
+
+
+def _expand(variable: re.Match[str]) -> str:
+    if variable["dollar"]:
+        return "$"
+    if not (named := variable["name"] or variable["braced"]):
+        raise ValueError("variables written like $NAME or ${NAME}, and $$ for a dollar sign")
+    if not (value := os.environ.get(named)):  # An empty one would turn $SCRATCH/a into /a.
+        raise ValueError(
+            f"a path whose variables are set, and {named} is not. "
+            "Export it where underrun starts, or write the path in full"
+        )
+    return value
 
 
 def _quantity(text: str, units: Mapping[str, float]) -> float:

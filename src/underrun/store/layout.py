@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import re
 import shutil
@@ -14,6 +15,8 @@ from underrun.records.captures import Capture
 from underrun.records.jobs import Job
 from underrun.store import disk
 from underrun.text import printable
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 FORMAT_FILE = "underrun-format"
@@ -55,7 +58,8 @@ class Layout:
 
     def ids(self) -> list[str]:
         with disk.explained("list", self._captures), contextlib.suppress(FileNotFoundError):
-            return [name for name in os.listdir(self._captures) if _ID.fullmatch(name)]
+            names = filter(_ID.fullmatch, os.listdir(self._captures))
+            return [name for name in names if not self._leads_out(name)]
         return []
 
     def directory(self, capture_id: str) -> Path:
@@ -94,6 +98,8 @@ class Layout:
         directory = self.directory(capture_id)
         # The record goes first, so that a crash leaves no listed capture without its evidence.
         with disk.explained("remove", directory):
+            if self._leads_out(capture_id):
+                return
             (directory / RECORD_FILE).unlink(missing_ok=True)
         shutil.rmtree(directory, ignore_errors=True)
 
@@ -113,6 +119,11 @@ class Layout:
                 with contextlib.suppress(FileNotFoundError):
                     total += entry.stat(follow_symlinks=False).st_size
         return total
+
+    def _leads_out(self, capture_id: str) -> bool:
+        if linked := os.path.islink(directory := self.directory(capture_id)):
+            log.warning("%s is a link, so the store leaves it and its target alone", directory)
+        return linked
 
     def _lock(self, descriptor: int) -> None:
         try:

@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Container, Iterable
+from typing import Literal
 
 from underrun.records import Record
 
@@ -10,6 +11,8 @@ MIN_JUMP_S = 3600.0
 JUMP_SHARE_OF_MAX_AGE = 0.1
 DOUBT_S = 86400.0
 """How long after a jump nothing expires: time for NTP or an operator to set the clock right."""
+
+Limit = Literal["max_age", "owner_share", "max_size"]
 
 
 class Holding(Record, frozen=True):
@@ -41,36 +44,37 @@ def surplus(
     max_size_bytes: int,
     owner_bytes: float,
     administrators: Container[str],
-) -> list[str]:
-    """The ids of the captures to remove."""
-    doomed: list[str] = []
+) -> dict[str, Limit]:
+    """The ids of the captures to remove, each with the limit that demands it."""
+    doomed: dict[str, Limit] = {}
     used: Counter[str] = Counter()
     queues: dict[str, deque[Holding]] = {}
     newest = None
     for holding in sorted(holdings, key=lambda holding: _seniority(holding, now)):
         if not holding.recording and holding.created_at < expired_before:
-            doomed.append(holding.id)
+            doomed[holding.id] = "max_age"
             continue
         used[holding.owner] += holding.size_bytes
         if not holding.recording:
             queues.setdefault(holding.owner, deque()).append(holding)
             newest = holding
 
-    def remove_oldest(owner: str) -> None:
+    def remove_oldest(owner: str, limit: Limit) -> None:
         holding = queues[owner].popleft()
         used[owner] -= holding.size_bytes
-        doomed.append(holding.id)
+        doomed[holding.id] = limit
 
     for owner, queue in queues.items():
         while owner not in administrators and used[owner] > owner_bytes and len(queue) > 1:
-            remove_oldest(owner)
+            remove_oldest(owner, "owner_share")
     # Somebody may be waiting for the newest, so it stays, and it alone pushes out nothing
     # beyond its owner's share.
     if newest:
         queues[newest.owner].pop()
         used[newest.owner] -= max(0, newest.size_bytes - int(owner_bytes))
     while used.total() > max_size_bytes and any(queues.values()):
-        remove_oldest(max((owner for owner in queues if queues[owner]), key=used.__getitem__))
+        largest = max((owner for owner in queues if queues[owner]), key=used.__getitem__)
+        remove_oldest(largest, "max_size")
     return doomed
 
 

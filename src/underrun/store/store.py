@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import logging
 import math
 import os
 from pathlib import Path
@@ -14,6 +15,9 @@ from underrun.records.captures import Capture
 from underrun.store import disk, retention
 from underrun.store.index import Entry, Index
 from underrun.store.layout import Layout
+from underrun.text import duration, size
+
+log = logging.getLogger(__name__)
 
 INTERRUPTED = "The daemon stopped while this capture was recording. Capture again."
 MAX_UNSAVED = 1000
@@ -64,6 +68,17 @@ class Store:
     def directory(self, capture_id: str) -> Path:
         return self._layout.directory(capture_id)
 
+    def file(self, capture_id: str, name: str) -> Path:
+        """The path of a capture's file, for reading."""
+        path = self._layout.evidence_path(capture_id, name)
+        with disk.explained("read", path):
+            if path.parent.is_symlink() or path.is_symlink():
+                raise UnderrunError(
+                    f"{name} of capture {capture_id} is a link, which the store does not follow. "
+                    "Put the file itself there."
+                )
+        return path
+
     def writer(self, capture_id: str, name: str) -> disk.Writer:
         """For a file of a capture that has been saved."""
         path = self._layout.evidence_path(capture_id, name)
@@ -93,22 +108,33 @@ class Store:
             owner_bytes=max_size_bytes * owner_share,
             administrators=("uid:0", f"uid:{os.geteuid()}"),
         )
-        failure = None
-        for capture_id in doomed:
+        limits = {
+            "max_age": duration(max_age_s),
+            "owner_share": f"{owner_share:.0%} of {size(max_size_bytes)}",
+            "max_size": size(max_size_bytes),
+        }
+        by_id, failure = {holding.id: holding for holding in holdings}, None
+        for capture_id, limit in doomed.items():
             try:
                 self._layout.remove(capture_id)
             except UnderrunError as error:  # One stuck capture must not shelter the rest.
                 failure = error
-            else:
-                self._unsaved.pop(capture_id, None)
-                self._index.delete(capture_id)
+                continue
+            self._unsaved.pop(capture_id, None)
+            self._index.delete(capture_id)
+            holding = by_id[capture_id]
+            log.info(
+                "Retention removed capture %s of %s (%s, %s old) to keep within retention.%s, %s",
+                capture_id, holding.owner, size(holding.size_bytes),
+                duration(now - holding.created_at), limit, limits[limit],
+            )  # fmt: skip
         with contextlib.suppress(UnderrunError):  # The next pruning tries again.
             self.save_state(_CLOCK_STATE, msgspec.json.encode(self._clock))
             for capture in tuple(self._unsaved.values()):
                 self.save(capture)
         if failure:
             raise failure
-        return doomed
+        return [*doomed]
 
     def size_bytes(self) -> int:
         """Of the captures' files."""
@@ -168,6 +194,7 @@ class Store:
         with contextlib.suppress(UnderrunError):
             if capture is None:
                 self._layout.remove(capture_id)
+                log.info("Removed %s, which held no capture.json", self.directory(capture_id))
             elif capture.state == "recording":
                 capture = replace(capture, state="failed", reason=INTERRUPTED)
                 self._unsaved[capture_id] = capture
