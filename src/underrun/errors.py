@@ -11,3 +11,7 @@ class UsageError(UnderrunError):
     """The command line or the settings are wrong."""
 
     exit_status = 2
+
+
+class NoAnswer(UnderrunError):
+    """A file system hangs. The same request may succeed later."""

@@ -16,6 +16,12 @@ def wait_for_peers():
     torch.distributed.barrier()
 
 
+def sleep():
+    """Until the next SIGUSR1."""
+    while "fault" in loop.flags:
+        time.sleep(0.05)
+
+
 def hold_the_gil():
     ctypes.PyDLL(None).sleep(600)  # Holds the GIL.
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import AsyncIterator
 from typing import get_args
 
 import msgspec
@@ -14,7 +15,6 @@ from underrun.protocol import PHASES, STEP_BUCKETS_S, ProtocolError
 from underrun.records.jobs import Peer
 from underrun.records.messages import Captured, Envelope, File, FromAgent, Hello, Report
 from underrun.records.snapshot import Progress
-from underrun.store import Writer
 from underrun.text import printable
 from underrun.triggers.watch import Series
 
@@ -93,25 +93,23 @@ def _check(progress: Progress) -> None:
 
 async def _take_file(state: State, process: Process, file: File, wire: Wire) -> None:
     """A file that is no longer wanted, or that the disk refuses, is read and dropped."""
-    delivery, name, storage = process.delivery, process.file_name(file.kind), state.storage
-    wanted = delivery and delivery.capture_id == file.id and file.kind not in delivery.files
-    writer: Writer | None = None
-    left = file.size
-    try:
-        if delivery and wanted:
-            writer = opened = await storage.change(lambda store: store.writer(file.id, name))
-            while left:
-                chunk = await wire.chunk(left)
-                left, process.silent_s = left - len(chunk), 0.0
-                await storage.change(lambda _: opened.write(chunk))  # noqa: B023
-            await storage.change(lambda _: opened.commit())
-            writer, delivery.files[file.kind] = None, name
-    except UnderrunError as error:
-        if delivery:
+    delivery, name, left = process.delivery, process.file_name(file.kind), file.size
+
+    async def chunks() -> AsyncIterator[bytes]:
+        nonlocal left
+        while left:
+            chunk = await wire.chunk(left)
+            left -= len(chunk)
+            yield chunk
+
+    process.uploading = True
+    if delivery and delivery.capture_id == file.id and file.kind not in delivery.files:
+        try:
+            await state.storage.write(file.id, name, chunks())
+            delivery.files[file.kind] = name
+        except UnderrunError as error:
             delivery.files.clear()
             delivery.settle(str(error).rstrip("."))
-    finally:
-        if unfinished := writer:
-            await storage.do(lambda _: unfinished.abort())
-    while left:
-        left -= len(await wire.chunk(left))
+    async for _ in chunks():
+        pass
+    process.uploading = False

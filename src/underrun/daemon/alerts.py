@@ -1,7 +1,5 @@
 """Captures for alerts: one for each firing, however often it is sent, and across restarts."""
 
-import asyncio
-import contextlib
 import logging
 
 import msgspec
@@ -25,20 +23,14 @@ class Alerts:
         self._state = state
         self._captured: dict[str, str] = {}
         """The capture's id, by the alert's key and the job's id."""
-        self._changed = asyncio.Event()
         state.captures.listeners.append(self._settle)
 
     async def load(self) -> None:
         try:
-            stored = await self._state.storage.do(lambda store: store.load_state(STATE_FILE))
+            stored = await self._state.storage.load_state(STATE_FILE)
             self._captured = msgspec.json.decode(stored or b"{}", type=dict[str, str])
         except (UnderrunError, ValueError) as error:
             log.warning("Alerts that still fire may capture again: %s", error)
-
-    async def keep_saved(self) -> None:
-        while await self._changed.wait():
-            self._changed.clear()
-            await self._save()
 
     def holds_back(self, local: LocalJob, alarm: Alarm) -> str | None:
         """Why the job may not be captured for these alerts now."""
@@ -64,14 +56,10 @@ class Alerts:
             self._captured = {
                 name: id_ for name, id_ in self._captured.items() if id_ != capture.id
             }
-        self._changed.set()
-
-    async def _save(self) -> None:
         under_way = self._state.captures.is_under_way
         done = {name: id_ for name, id_ in self._captured.items() if not under_way(id_)}
         data = msgspec.json.encode(done)
-        with contextlib.suppress(UnderrunError):  # It is logged, and holds until a restart.
-            await self._state.storage.change(lambda store: store.save_state(STATE_FILE, data))
+        self._state.storage.change_later(lambda store: store.save_state(STATE_FILE, data))
 
 
 def _names(local: LocalJob, alarm: Alarm) -> list[str]:

@@ -1,7 +1,6 @@
 """A capture's life: order it, collect the evidence, have it analysed, store the verdict."""
 
 import asyncio
-import contextlib
 import gzip
 import logging
 import secrets
@@ -74,6 +73,7 @@ class Captures:
                 f"Job {local.job.id} is being captured already. Try again in a moment, "
                 f"or see `underrun show {local.capturing}`."
             )
+        self._storage.thread.refuse_if_hung()
         now = time.time()
         capture_id = new_id(now)
         pids = tuple(process.pid for process in processes)
@@ -119,8 +119,7 @@ class Captures:
             if not isinstance(error, UnderrunError):
                 log.exception("Capture %s met a bug", capture.id)
             capture = replace(capture, state="failed", reason=str(error), verdict=None)
-            with contextlib.suppress(UnderrunError):  # The store lists it all the same.
-                await self._save(capture)
+            self._storage.change_later(lambda store: store.save(capture))
         await self._storage.prune(self._settings().retention)
         local.capturing = None
         del self._running[capture.id]
@@ -217,7 +216,8 @@ class Captures:
         try:
             async with self._analyses:
                 record = msgspec.json.encode(capture)
-                output = await run_child(*command, stdin=record, timeout_s=ANALYSIS_TIMEOUT_S)
+                child = run_child(*command, stdin=record, timeout_s=ANALYSIS_TIMEOUT_S)
+                output = await self._storage.thread.unless_hung(child)
         except UnderrunError as error:
             raise UnderrunError(
                 f"The analysis failed: {str(error).rstrip('.')}. "

@@ -7,6 +7,9 @@ import os
 from underrun.errors import UnderrunError
 from underrun.text import duration, printable
 
+_DYING_S = 2.0
+"""A child that is blocked on a disk may outlive SIGKILL. It is reaped whenever it ends."""
+
 
 async def run_child(*command: str, stdin: bytes = b"", timeout_s: float) -> bytes:
     """Its output. Raises `UnderrunError` with the last thing that it said, if it fails."""
@@ -26,7 +29,8 @@ async def run_child(*command: str, stdin: bytes = b"", timeout_s: float) -> byte
     finally:
         with contextlib.suppress(ProcessLookupError):
             child.kill()
-        await child.wait()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(child.wait(), _DYING_S)
     if child.returncode:
         said = errors.decode(errors="replace").strip().splitlines()
         raise UnderrunError(printable(said[-1][:500]) if said else f"status {child.returncode}")

@@ -1,6 +1,7 @@
 """What may be asked of the daemon, each thing as far as the asker may see."""
 
 import socket
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from underrun import __version__
@@ -127,6 +128,10 @@ class Control:
             state = f"It is {capture.state}: {capture.reason}" if capture.state != "done" else ""
             raise UnderrunError(f"Capture {capture.id} has no {printable(name)}. {state}".strip())
         return await self._state.storage.do(lambda store: store.file(capture.id, name))
+
+    async def read(self, capture_id: str, name: str) -> AsyncIterator[bytes]:
+        """The chunks of a `file`."""
+        return self._state.storage.read(await self.file(capture_id, name))
 
     async def set_paused(self, paused: bool) -> None:
         if not self._asker.administrator:

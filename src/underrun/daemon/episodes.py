@@ -1,7 +1,5 @@
 """Judges each job every cycle, and captures it unasked when policy allows."""
 
-import asyncio
-import contextlib
 import logging
 import time
 from collections import Counter
@@ -34,17 +32,18 @@ class Episodes:
         self._epoch = time.time() - time.monotonic()
         self._ledger = Ledger([], self._now())
         self._unsettled: dict[str, tuple[Entry, LocalJob]] = {}
-        self._saving: set[asyncio.Task[None]] = set()
+        self._loaded = False
         captures.listeners.append(self._settle)
 
     async def load(self) -> None:
         try:
-            stored = await self._storage.do(lambda store: store.load_state(LEDGER_FILE))
+            stored = await self._storage.load_state(LEDGER_FILE)
             entries = msgspec.json.decode(stored or b"[]", type=list[Entry])
         except (UnderrunError, msgspec.DecodeError) as error:
             log.warning("Cooldowns start afresh, as their record cannot be read: %s", error)
         else:
             self._ledger = Ledger(entries, self._now())
+        self._loaded = True
 
     def review(self, local: LocalJob) -> None:
         rules, now = self._settings().triggers, self._now()
@@ -76,6 +75,10 @@ class Episodes:
         """Why the job may not be captured unasked now."""
         if local.capturing:
             return f"capture {local.capturing} is under way"
+        if hang := self._storage.thread.hang:
+            return hang.rstrip(".")
+        if not self._loaded:
+            return "the store is still opening"
         charged, rules = self._charged_as(local, trigger), self._settings().triggers
         return self._ledger.holds_back(local.job, charged, self._now(), rules)
 
@@ -95,9 +98,6 @@ class Episodes:
         entry = self._ledger.reserve(local.job, charged, self._now(), rules)
         self._unsettled[capture_id] = entry, local
         return capture_id
-
-    async def close(self) -> None:
-        await asyncio.gather(*self._saving)
 
     def _charged_as(self, local: LocalJob, trigger: Trigger) -> Trigger:
         """Whose cooldown applies. An alert may have any name, so the job's state decides."""
@@ -144,13 +144,8 @@ class Episodes:
         if cause == "healthy" and capture.trigger in ("slowdown", "utilization_drop"):
             for process in local.processes:
                 process.watch.accept_as_normal()
-        task = asyncio.create_task(self._save(msgspec.json.encode(self._ledger.entries)))
-        self._saving.add(task)
-        task.add_done_callback(self._saving.discard)
-
-    async def _save(self, ledger: bytes) -> None:
-        with contextlib.suppress(UnderrunError):  # It is logged, and holds until a restart.
-            await self._storage.change(lambda store: store.save_state(LEDGER_FILE, ledger))
+        ledger = msgspec.json.encode(self._ledger.entries)
+        self._storage.change_later(lambda store: store.save_state(LEDGER_FILE, ledger))
 
     def _now(self) -> float:
         return self._epoch + time.monotonic()

@@ -18,9 +18,11 @@ from underrun.records.jobs import Peer
 STALE_CYCLE_S = 10.0
 
 
-def is_healthy(state: State) -> bool:
-    """Whether the cycle runs. A source that is down is no reason to restart the daemon."""
-    return state.cycled_at is not None and time.monotonic() - state.cycled_at < STALE_CYCLE_S
+def needs_restart(state: State) -> str | None:
+    """A fault that a restart may mend. A source that is down or a disk that hangs is not one."""
+    if state.cycled_at is None or time.monotonic() - state.cycled_at > STALE_CYCLE_S:
+        return "The daemon's cycle is not running."
+    return None
 
 
 def routes(state: State, alerts: Alerts, webhook: Webhook) -> list[web.RouteDef]:
@@ -28,10 +30,11 @@ def routes(state: State, alerts: Alerts, webhook: Webhook) -> list[web.RouteDef]
         body = exposition.render(state.snapshot(), dcgm_names=state.settings.metrics.dcgm_names)
         return web.Response(body=body, headers={"Content-Type": exposition.CONTENT_TYPE})
 
-    async def health(_: web.Request) -> web.Response:
-        if is_healthy(state):
-            return web.Response(text="OK\n")
-        return web.Response(text="The daemon's cycle is not running.\n", status=503)
+    async def health(request: web.Request) -> web.Response:
+        fault = needs_restart(state)
+        if request.query.get("exclude") != "store":
+            fault = fault or state.storage.thread.hang
+        return web.Response(text=f"{fault or 'OK'}\n", status=503 if fault else 200)
 
     # Whoever holds a token sees every job.
     control = Control(state, Peer(os.getpid(), os.geteuid(), 0, "token", administrator=True))

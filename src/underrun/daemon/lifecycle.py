@@ -15,7 +15,8 @@ from underrun.daemon.alerts import Alerts
 from underrun.daemon.peers import Peers
 from underrun.daemon.state import State
 from underrun.daemon.webhook import Webhook, read_url
-from underrun.errors import UnderrunError
+from underrun.disk_thread import DiskThread
+from underrun.errors import NoAnswer, UnderrunError
 from underrun.web.server import Server
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ async def serve(initial: settings.Settings, config: Path | None, warning: str | 
         log.warning("%s", warning)
     server, webhook_url = check(initial)
     heap.settle()
-    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    loop, stopping, reloading = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -44,18 +45,26 @@ async def serve(initial: settings.Settings, config: Path | None, warning: str | 
         stack.push_async_callback(state.close)
         alerts, webhook = Alerts(state), Webhook(state, webhook_url)
         stack.push_async_callback(webhook.close)
-        loop.add_signal_handler(signal.SIGHUP, _reload, state, server, webhook, config)
-        await state.episodes.load()
-        await alerts.load()
+        loop.add_signal_handler(signal.SIGHUP, reloading.set)
+        opening = asyncio.create_task(_open_store(state, alerts, stopping))
+        stack.push_async_callback(_end, opening)
+        with contextlib.suppress(NoAnswer):  # All else starts, and the store opens when it can.
+            await state.storage.thread.unless_hung(asyncio.shield(opening))
         peers = Peers(state)
         await peers.listen(initial.socket)
         stack.push_async_callback(peers.close)
         bootstrap.publish(initial.socket)
         stack.push_async_callback(server.close)
         state.listen = str(await server.listen(initial.listen, http.routes(state, alerts, webhook)))
-        watchdog = systemd.feed_watchdog(lambda: http.is_healthy(state))
-        chores = state.keep_cycling(), state.keep_house(), alerts.keep_saved()
-        for work in (state.node.nvml.run(), *chores, watchdog):
+        watchdog = systemd.feed_watchdog(lambda: not http.needs_restart(state))
+        for work in (
+            state.node.nvml.run(),
+            state.keep_cycling(),
+            state.keep_surveying(),
+            state.keep_house(),
+            _keep_reloading(state, server, webhook, config, reloading),
+            watchdog,
+        ):
             stack.push_async_callback(_end, asyncio.create_task(work))
         log.info("underrun %s listens on %s and %s", __version__, state.listen, initial.socket)
         systemd.notify("READY=1")
@@ -64,21 +73,44 @@ async def serve(initial: settings.Settings, config: Path | None, warning: str | 
     log.info("Stopped")
 
 
-def _reload(state: State, server: Server, webhook: Webhook, config: Path | None) -> None:
+async def _open_store(state: State, alerts: Alerts, stopping: asyncio.Event) -> None:
     try:
+        await state.storage.open()
+    except Exception:
+        stopping.set()  # A store that is refused ends the daemon, however late it answers.
+        raise
+    await alerts.load()
+    await state.episodes.load()  # Last, as it lets captures begin unasked.
+
+
+async def _keep_reloading(
+    state: State, server: Server, webhook: Webhook, config: Path | None, asked: asyncio.Event
+) -> None:
+    def read_files() -> tuple[settings.Settings, str | None]:
         new = settings.load(config)
-        webhook_url = read_url(new.webhook)
-        server.reload(new.auth)
-    except UnderrunError as error:
-        state.settings_error = f"The settings were not reloaded. {error}"
-        log.error("The old settings stay. %s", error)
-        return
+        return new, check(replace(new, tls=state.settings.tls))[1]
+
+    subject = "The disk with the settings file, or with a file that it names,"
+    thread = DiskThread(subject, state.settings.data_dir_timeout_s)
+    while await asked.wait():
+        asked.clear()
+        try:
+            new, webhook_url = await thread.run(read_files)
+            server.reload(new.auth)  # On the loop, which shares its TLS context.
+        except UnderrunError as error:
+            state.settings_error = f"The settings were not reloaded. {error}"
+            log.error("The old settings stay. %s", error)
+        else:
+            webhook.url = webhook_url
+            _apply(state, new)
+
+
+def _apply(state: State, new: settings.Settings) -> None:
     kept = {name: getattr(state.settings, name) for name in NEED_A_RESTART}
     for name, value in kept.items():
         if getattr(new, name) != value:
             log.warning("`%s` changes only at a restart", name)
     state.configure(replace(new, **kept))
-    webhook.url = webhook_url
     log.info("Reloaded the settings")
 
 

@@ -50,6 +50,8 @@ class Process:
         self.reported_at = 0.0
         self.silent_s = 0.0
         """Counted by the daemon's cycles, so that a daemon that was stopped blames nobody."""
+        self.uploading = False
+        """Its reports wait behind a file, so a slow disk must not pass for its silence."""
         self.gpus: tuple[str, ...] = ()
         self.watch = Watch()
         self.sampler = ProcessSampler(peer.pid, start_ticks=peer.start_ticks)

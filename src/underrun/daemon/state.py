@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 LONGEST_CYCLE_S = 1.0
 PRUNE_PERIOD_S = 60.0
+DISK_PROBE_PERIOD_S = 5.0
 USAGE_PERIODS_S = (1.0, 5.0)
 """The bounds on how often a process's CPU and memory are read."""
 
@@ -33,7 +34,7 @@ class State:
         self.refusals = 0
         self.cycled_at: float | None = None
         """On the monotonic clock."""
-        self.storage = Storage(settings.data_dir)
+        self.storage = Storage(settings.data_dir, settings.data_dir_timeout_s)
         self.registry = Registry()
         self.resolver = JobResolver(settings.socket.parent / "slurm")
         self.node = Node(settings, self.registry)
@@ -46,6 +47,7 @@ class State:
     def configure(self, settings: Settings) -> None:
         self.settings, self.settings_error = settings, None
         self.node.nvml.configure(settings.sampling.interval_s, settings.sampling.timeout_s)
+        self.storage.thread.timeout_s = settings.data_dir_timeout_s
 
     async def keep_cycling(self) -> NoReturn:
         while True:
@@ -60,20 +62,29 @@ class State:
             self.cycled_at = now
             await asyncio.sleep(max(now + period_s - time.monotonic(), 0.001))
 
-    async def keep_house(self) -> NoReturn:
-        """What may wait for a disk or an API server, and so stays out of the cycle."""
-        pruned_at = float("-inf")
+    async def keep_surveying(self) -> NoReturn:
+        """It may wait for an API server, and so stays out of the cycle."""
         while True:
-            now = time.monotonic()
             try:
-                await self.tenants.survey(now)
-                if now - pruned_at > min(PRUNE_PERIOD_S, self.settings.retention.max_age_s / 2):
-                    pruned_at = now
-                    await self.storage.prune(self.settings.retention)
-                    heap.give_back()
+                await self.tenants.survey(time.monotonic())
             except Exception:
-                log.exception("Housekeeping met a bug")
+                log.exception("A survey met a bug")
             await asyncio.sleep(LONGEST_CYCLE_S)
+
+    async def keep_house(self) -> NoReturn:
+        """Applies retention, and between prunings checks that the disk still answers."""
+        pruned_at, applied = float("-inf"), None
+        while True:
+            now, retention = time.monotonic(), self.settings.retention
+            period_s = min(PRUNE_PERIOD_S, retention.max_age_s / 2)
+            if now - pruned_at > period_s or retention != applied:
+                pruned_at, applied = now, retention
+                await self.storage.prune(retention)
+                heap.give_back()
+            else:
+                await self.storage.measure_free_space()
+            timeout_s = self.settings.data_dir_timeout_s
+            await asyncio.sleep(min(DISK_PROBE_PERIOD_S, timeout_s / 2, period_s))
 
     def snapshot(self) -> Snapshot:
         holders, registry, captures = self.tenants.holders, self.registry, self.captures
@@ -100,13 +111,13 @@ class State:
             capture_pause_seconds=captures.pause_s,
             refusals=self.refusals,
             store_bytes=self.storage.size_bytes,
+            store_up=self.storage.thread.hang is None,
             settings_ok=self.settings_error is None,
             last_cycle_at=self.cycled_at and time.time() - (time.monotonic() - self.cycled_at),
         )
 
     async def close(self) -> None:
         await self.captures.close()
-        await self.episodes.close()
         await self.resolver.close()
         await self.storage.close()
 
@@ -119,7 +130,8 @@ class State:
         wanted_s = min(rules.memory_growth.for_s / 30, rules.slowdown.for_s / 6)
         usage_period_s = min(max(wanted_s, shortest_s), longest_s)
         for process in list(self.registry.processes.values()):
-            process.silent_s += elapsed_s
+            if not process.uploading:
+                process.silent_s += elapsed_s
             if now - process.sampled_at > usage_period_s * 0.9:
                 self.node.sample_process(process, now, rules)
                 if process.usage is None:  # A child may keep its socket open.

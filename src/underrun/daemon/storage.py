@@ -1,61 +1,135 @@
-"""The store, on a thread of its own, so that a slow disk never holds up a scrape."""
+"""The store, on a thread of its own, so that a slow or hung disk holds up nothing else."""
 
 import asyncio
 import contextlib
 import logging
 import shutil
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from underrun.errors import UnderrunError
+from underrun.disk_thread import DiskThread
+from underrun.errors import NoAnswer, UnderrunError
+from underrun.protocol import MAX_FRAME_BYTES
 from underrun.settings.schema import Retention
-from underrun.store import Store
+from underrun.store import Store, Writer
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
 class Storage:
-    def __init__(self, data_dir: Path) -> None:
+    """While the disk hangs, whatever is awaited raises `NoAnswer`, unless it says otherwise."""
+
+    def __init__(self, data_dir: Path, timeout_s: float) -> None:
         self.size_bytes: int | None = None
         self.free_bytes: int | None = None
-        self.error: str | None = None
-        """Why the last write failed."""
+        self.thread = DiskThread(f"The data directory {data_dir}", timeout_s)
         self._data_dir = data_dir
-        self._store = Store(data_dir)
-        self._thread = ThreadPoolExecutor(1, "store")
+        self._store: Store | None = None
+        self._write_error: str | None = None
+
+    @property
+    def error(self) -> str | None:
+        """That the disk hangs, or else why the last write failed."""
+        return self.thread.hang or self._write_error
+
+    async def open(self) -> None:
+        """Waits out a hang."""
+        await asyncio.wrap_future(self.thread.submit(self._opened))
+
+    async def load_state(self, name: str) -> bytes | None:
+        """Waits out a hang, since state that was not loaded would be overwritten."""
+        loading = self.thread.submit(lambda: self._opened().load_state(name))
+        return await asyncio.wrap_future(loading)
 
     async def do(self, operation: Callable[[Store], T]) -> T:
-        return await asyncio.wrap_future(self._thread.submit(operation, self._store))
+        return await self.thread.run(lambda: operation(self._opened()))
 
     async def change(self, operation: Callable[[Store], T]) -> T:
         """Like `do`, and remembers whether the disk takes writes."""
+        return await self.thread.run(partial(self._change, operation))
+
+    def change_later(self, operation: Callable[[Store], None]) -> None:
+        """Makes the change once the disk answers, before any later one. A refusal is logged."""
+        self.thread.submit(partial(self._change, operation))
+
+    async def write(self, capture_id: str, name: str, chunks: AsyncIterable[bytes]) -> None:
+        cleanup = contextlib.ExitStack()
+
+        def begin(store: Store) -> Writer:
+            writer = store.writer(capture_id, name)
+            cleanup.callback(writer.abort)
+            return writer
+
         try:
-            result = await self.do(operation)
-        except UnderrunError as error:
-            if str(error) != self.error:
-                log.error("%s", error)
-            self.error = str(error)
-            raise
-        self.error = None
-        return result
+            writer = await self.change(begin)
+            async for chunk in chunks:
+                await self.change(lambda _: writer.write(chunk))  # noqa: B023
+            await self.change(lambda _: writer.commit())
+        finally:
+            self.thread.submit(cleanup.close)
+
+    async def read(self, path: Path) -> AsyncIterator[bytes]:
+        offset = 0
+        while chunk := await self.thread.run(partial(_read_chunk, path, offset)):
+            offset += len(chunk)
+            yield chunk
 
     async def prune(self, retention: Retention) -> None:
+        """Never raises, so that it cannot hold up a capture's end."""
+
         def prune(store: Store) -> None:
             try:
                 limits = retention.max_size_bytes, retention.max_age_s, retention.owner_share
                 store.prune(*limits, time.time())
-            except Exception as error:  # Whatever it is, it must not hold up a capture's end.
+            except Exception as error:
                 log.error("Retention failed: %s", error)
             with contextlib.suppress(Exception):
                 self.size_bytes = store.size_bytes()
-                self.free_bytes = shutil.disk_usage(self._data_dir).free
 
-        await self.do(prune)
+        with contextlib.suppress(UnderrunError):
+            await self.do(prune)
+        await self.measure_free_space()
+
+    async def measure_free_space(self) -> None:
+        """Never raises. No cache answers this call, so it also reveals a hang."""
+        try:
+            self.free_bytes = (
+                await self.thread.run(lambda: shutil.disk_usage(self._data_dir))
+            ).free
+        except (NoAnswer, OSError):
+            self.free_bytes = None
 
     async def close(self) -> None:
-        await self.do(Store.close)
-        self._thread.shutdown()
+        """Finishes what is waiting, unless the disk hangs. The next start recovers from that."""
+        if self._store:
+            with contextlib.suppress(NoAnswer):
+                await self.do(Store.close)
+
+    def _opened(self) -> Store:
+        if self._store is None:
+            self._store = Store(self._data_dir, self.thread.note_progress)
+        return self._store
+
+    def _change(self, operation: Callable[[Store], T]) -> T:
+        try:
+            result = operation(self._opened())
+        except UnderrunError as error:
+            if str(error) != self._write_error:
+                log.error("%s", error)
+            self._write_error = str(error)
+            raise
+        self._write_error = None
+        return result
+
+
+def _read_chunk(path: Path, offset: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(MAX_FRAME_BYTES)
+    except OSError as error:
+        raise UnderrunError(f"{path.name} cannot be read: {error.strerror}.") from error

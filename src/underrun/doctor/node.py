@@ -11,7 +11,9 @@ from importlib import metadata
 from pathlib import Path
 
 from underrun import bootstrap
+from underrun.disk_thread import DiskThread
 from underrun.doctor import Check, State
+from underrun.errors import NoAnswer
 from underrun.records.samples import GpuSample
 from underrun.records.status import Status
 from underrun.sampling.supervisor import GpuSampler
@@ -22,6 +24,7 @@ OLDEST_TORCH = (2, 4)
 LOW_DISK_BYTES = 2**30
 FULL_DISK_BYTES = 2**20
 DRIVER_TIMEOUT_S = 15.0
+DISK_TIMEOUT_S = 5.0
 
 
 def check_node(socket: Path, status: Status | None) -> Iterator[Check]:
@@ -33,10 +36,7 @@ def check_node(socket: Path, status: Status | None) -> Iterator[Check]:
         yield from (Check("notice", "warning", notice) for notice in status.notices)
     else:
         yield asyncio.run(_ask_the_driver())
-        directory = default_data_dir()
-        nearest = next(path for path in (directory, *directory.parents) if os.path.exists(path))
-        error = None if os.access(nearest, os.W_OK) else f"You cannot write to {nearest}."
-        yield _disk(str(directory), shutil.disk_usage(nearest).free, error)
+        yield asyncio.run(_ask_the_disk(default_data_dir()))
     yield from _torch(status)
 
 
@@ -72,6 +72,18 @@ async def _ask_the_driver() -> Check:
     with contextlib.suppress(asyncio.CancelledError):
         await task
     return check
+
+
+async def _ask_the_disk(directory: Path) -> Check:
+    def ask() -> Check:
+        nearest = next(path for path in (directory, *directory.parents) if os.path.exists(path))
+        error = None if os.access(nearest, os.W_OK) else f"You cannot write to {nearest}."
+        return _disk(str(directory), shutil.disk_usage(nearest).free, error)
+
+    try:
+        return await DiskThread(f"The data directory {directory}", DISK_TIMEOUT_S).run(ask)
+    except NoAnswer as error:
+        return Check("disk", "failed", str(error))
 
 
 def _disk(directory: str, free_bytes: int | None, error: str | None) -> Check:

@@ -79,6 +79,8 @@ DAEMON: Group[Snapshot] = Group(
                "Connections and messages of peers that were refused."),
         Metric("underrun_store_bytes", lambda s: s.store_bytes,
                "Size of the stored captures."),
+        Metric("underrun_store_up", lambda s: s.store_up,
+               "Whether `data_dir` answers. While it hangs, nothing is captured."),
         Metric("underrun_paused", lambda s: s.paused,
                "Whether `underrun pause` has released the GPUs."),
         Metric("underrun_settings_last_load_successful", lambda s: s.settings_ok,

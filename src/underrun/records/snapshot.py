@@ -78,6 +78,8 @@ class Snapshot(Record, frozen=True):
     refusals: int = 0
     """Peers' connections and messages that were refused."""
     store_bytes: int | None = None
+    store_up: bool = True
+    """False while the data directory hangs."""
     settings_ok: bool = True
     """Whether the last load of the settings succeeded."""
     last_cycle_at: float | None = None

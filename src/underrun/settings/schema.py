@@ -119,6 +119,7 @@ class Settings(Record, frozen=True):
         default_factory=paths.default_socket
     )
     data_dir: Annotated[Path, values.path] = field(default_factory=paths.default_data_dir)
+    data_dir_timeout_s: Period = 10.0
     sampling: Sampling = Sampling()
     triggers: Triggers = Triggers()
     capture: Capturing = Capturing()

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ from underrun.store.retention import Holding
 log = logging.getLogger(__name__)
 
 _SCHEMA = """
-PRAGMA synchronous = OFF;
 CREATE TABLE IF NOT EXISTS captures (
     id TEXT PRIMARY KEY, owner TEXT, created_at REAL, recording INTEGER, size_bytes INTEGER,
     stamp TEXT, record BLOB
@@ -39,14 +38,17 @@ class Index:
     """On any trouble it is built again: on the disk if that works, and else in memory.
 
     `scan` is given the entries that the index has, and returns those that it should have.
+
+    The file is open only during a query. A child process closes the daemon's files as it starts,
+    and on a hung file system that would block the child and the daemon with it.
     """
 
     def __init__(self, path: Path, scan: Callable[[dict[str, Entry]], list[Entry]]) -> None:
         self._path = path
         self._scan = scan
-        self._in_memory = False
+        self._in_memory: sqlite3.Connection | None = None
         try:
-            self._db = self._open(path)
+            self._build_on_disk()
         except _TROUBLE as error:
             self._rebuild(error)
 
@@ -80,57 +82,68 @@ class Index:
     def return_to_disk(self) -> None:
         """Call when the disk has taken a write."""
         if self._in_memory:
-            self._db.close()
             self._rebuild("the disk takes writes again")
 
     def close(self) -> None:
-        self._db.close()
+        if self._in_memory:
+            self._in_memory.close()
+            self._in_memory = None
 
     def _run(
         self, query: str, values: Any, convert: Callable[..., Any] = lambda: None
     ) -> list[Any]:
         def attempt() -> list[Any]:
-            with self._db:
-                return [convert(*row) for row in self._db.execute(query, values)]
+            with self._connection() as db, db:
+                return [convert(*row) for row in db.execute(query, values)]
 
         try:
             return attempt()
         except sqlite3.ProgrammingError:
             raise
         except _TROUBLE as error:
-            self._db.close()
             self._rebuild(error)
         try:
             return attempt()
         except sqlite3.OperationalError:  # There was room for the index, but not for a journal.
-            self._db.close()
-            self._db, self._in_memory = self._open(None), True
+            self._build_in_memory()
             return attempt()
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        if self._in_memory:
+            yield self._in_memory
+            return
+        with contextlib.closing(sqlite3.connect(self._path, timeout=1)) as db:
+            db.execute("PRAGMA synchronous = OFF")
+            yield db
 
     def _rebuild(self, cause: object) -> None:
         log.warning("Rebuilding %s: %s", self._path, cause)
+        self.close()
         try:
             for suffix in ("-journal", ""):
                 Path(f"{self._path}{suffix}").unlink(missing_ok=True)
-            self._db, self._in_memory = self._open(self._path), False
+            self._build_on_disk()
         except _TROUBLE:
-            self._db, self._in_memory = self._open(None), True
+            self._build_in_memory()
 
-    def _open(self, path: Path | None) -> sqlite3.Connection:
-        if path:
-            path.touch(mode=0o600)
-        with contextlib.ExitStack() as undo:
-            # One thread at a time uses the store, but not the thread that made it.
-            db = sqlite3.connect(path or ":memory:", timeout=1, check_same_thread=False)
-            undo.callback(db.close)
+    def _build_on_disk(self) -> None:
+        self._path.touch(mode=0o600)
+        self._build()
+
+    def _build_in_memory(self) -> None:
+        self.close()
+        self._in_memory = sqlite3.connect(":memory:")
+        self._build()
+
+    def _build(self) -> None:
+        with self._connection() as db:
             db.executescript(_SCHEMA)
             if db.execute("PRAGMA integrity_check").fetchone() != ("ok",):
                 raise sqlite3.DatabaseError("it failed its integrity check")
             rows = db.execute("SELECT id, record, size_bytes, stamp FROM captures")
             known = {id_: Entry(_decode(record), *rest) for id_, record, *rest in rows}
             _update(db, known, self._scan(known))
-            undo.pop_all()
-        return db
 
 
 def _update(db: sqlite3.Connection, known: dict[str, Entry], wanted: Iterable[Entry]) -> None:

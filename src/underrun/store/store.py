@@ -1,10 +1,11 @@
-"""The store's operations. All of them block, and only one thread at a time may call them."""
+"""The store's operations. All of them block, and only the thread that made it may call them."""
 
 import builtins
 import contextlib
 import logging
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -26,7 +27,9 @@ _CLOCK_STATE = "retention-clock.json"
 
 
 class Store:
-    def __init__(self, data_dir: Path) -> None:
+    def __init__(self, data_dir: Path, on_progress: Callable[[], None] = lambda: None) -> None:
+        """`on_progress` is called for each capture while many are read or removed."""
+        self._on_progress = on_progress
         self._layout = Layout(data_dir)
         self._unsaved: dict[str, Capture] = {}
         """Failed captures that are listed, and wait for the disk to take them."""
@@ -77,6 +80,8 @@ class Store:
                     f"{name} of capture {capture_id} is a link, which the store does not follow. "
                     "Put the file itself there."
                 )
+            if not path.exists():
+                raise UnderrunError(f"{name} of capture {capture_id} has been removed.")
         return path
 
     def writer(self, capture_id: str, name: str) -> disk.Writer:
@@ -115,6 +120,7 @@ class Store:
         }
         by_id, failure = {holding.id: holding for holding in holdings}, None
         for capture_id, limit in doomed.items():
+            self._on_progress()
             try:
                 self._layout.remove(capture_id)
             except UnderrunError as error:  # One stuck capture must not shelter the rest.
@@ -178,6 +184,7 @@ class Store:
     def _scan(self, known: dict[str, Entry]) -> builtins.list[Entry]:
         entries = []
         for capture_id in {*self._layout.ids(), *self._unsaved}:
+            self._on_progress()
             entry = known.get(capture_id)
             if entry and entry.stamp and entry.stamp == self._layout.stamp(capture_id):
                 entries.append(entry)
