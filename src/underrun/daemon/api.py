@@ -1,15 +1,17 @@
 """The routes for people, scripts and Alertmanager. `docs/api.md` describes them."""
 
 import asyncio
+import contextlib
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 
 from aiohttp import web
 
 from underrun.daemon.alerts import Alerts
 from underrun.daemon.control import Control
 from underrun.daemon.state import State
-from underrun.errors import UnderrunError
+from underrun.errors import NoAnswer, UnderrunError
 from underrun.rates import Rate
 from underrun.records.captures import Capture
 from underrun.records.cluster import CaptureRequest, Outcome, reason_for
@@ -45,13 +47,11 @@ class Api:
     async def _show(self, request: web.Request) -> web.Response:
         return json_response(await named_capture(self._control, request))
 
-    async def _file(self, request: web.Request) -> web.FileResponse:
-        try:
-            path = await self._control.file(request.match_info["id"], request.match_info["name"])
-        except UnderrunError as error:
-            raise Refusal(404, str(error)) from None
-        # Given a type, aiohttp does not declare a `.gz` as an encoding, which clients would undo.
-        return web.FileResponse(path, headers={"Content-Type": "application/octet-stream"})
+    async def _file(self, request: web.Request) -> web.Response:
+        with _refused_with(404):
+            chunks = await self._control.read(request.match_info["id"], request.match_info["name"])
+        # Not a FileResponse, whose sendfile would block the loop on a disk that hangs.
+        return web.Response(body=chunks, content_type="application/octet-stream")
 
     async def _capture(self, request: web.Request) -> web.Response:
         wanted = await read_json(request, CaptureRequest)
@@ -59,10 +59,8 @@ class Api:
             raise Refusal(404, self._control.why_no_match(wanted.target))
         if not self._rate.allows():
             raise Refusal(429, f"Over {CAPTURES_PER_MINUTE} captures a minute. Try again later.")
-        try:
+        with _refused_with(409):
             started = self._control.start_captures(wanted.target, wanted.options)
-        except UnderrunError as error:
-            raise Refusal(409, str(error)) from None
         return json_response(await asyncio.gather(*map(self._state.captures.wait, started)))
 
     async def _alert(self, request: web.Request) -> web.Response:
@@ -92,7 +90,15 @@ async def listed_captures(control: Control, request: web.Request) -> list[Captur
 
 
 async def named_capture(control: Control, request: web.Request) -> Capture:
-    try:
+    with _refused_with(404):
         return await control.capture(request.match_info["id"])
+
+
+@contextlib.contextmanager
+def _refused_with(status: int) -> Iterator[None]:
+    try:
+        yield
+    except NoAnswer:
+        raise
     except UnderrunError as error:
-        raise Refusal(404, str(error)) from None
+        raise Refusal(status, str(error)) from None

@@ -128,18 +128,10 @@ class Peers:
                 started = control.start_captures(target, options)
                 answer = await asyncio.gather(*map(self._state.captures.wait, started))
             case messages.GetFile(capture_id, name):
-                return await _send_file(await control.file(capture_id, name), wire)
+                async for chunk in await control.read(capture_id, name):
+                    await wire.send_chunks(chunk)
+                return None
         return await wire.send_chunks(msgspec.json.encode(answer))
-
-
-async def _send_file(path: Path, wire: Wire) -> None:
-    try:
-        file = await asyncio.to_thread(path.open, "rb")
-    except OSError as error:
-        raise UnderrunError(f"{path.name} cannot be read: {error.strerror}.") from error
-    with file:
-        while data := await asyncio.to_thread(file.read, protocol.MAX_FRAME_BYTES):
-            await wire.send_chunks(data)
 
 
 def _bind(path: Path) -> socket.socket:

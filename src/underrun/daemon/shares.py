@@ -5,6 +5,7 @@ import gzip
 import socket
 import sys
 import time
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 import msgspec
@@ -112,7 +113,7 @@ class Shares:
         if capture.state != "done":
             raise Refusal(409, f"its capture failed: {capture.reason}")
         path = await self._control.file(capture.id, ANALYSIS_FILE)
-        return web.Response(body=await asyncio.to_thread(_summarize, capture, path))
+        return web.Response(body=await self._state.storage.do(lambda _: _summarize(capture, path)))
 
     async def _join(self, request: web.Request) -> web.Response:
         own, now = await named_capture(self._control, request), time.time()
@@ -124,32 +125,31 @@ class Shares:
             await storage.change(lambda store: store.save(capture))
             await self._receive(request, capture.id)
             capture = await self._combine(capture)
+            await storage.change(lambda store: store.save(capture))
         except UnderrunError as error:
             reason = f"Joining the nodes' captures failed: {str(error).rstrip('.')}."
-            capture = replace(capture, state="failed", reason=reason)
-        await storage.change(lambda store: store.save(capture))
+            capture = replace(capture, state="failed", reason=reason, verdict=None)
+            storage.change_later(lambda store: store.save(capture))
         self._webhook.tell(capture)
         return json_response(capture)
 
     async def _receive(self, request: web.Request, capture_id: str) -> None:
         """Straight to the disk, as a large job's summaries would not fit in the daemon."""
-        storage, deadline = self._state.storage, asyncio.get_running_loop().time()
-        writer = await storage.change(lambda store: store.writer(capture_id, JOINING_FILE))
-        try:
-            while chunk := await read_chunk(
-                request, MAX_JOINING_BYTES, deadline + JOINING_TIMEOUT_S
-            ):
-                await storage.change(lambda _: writer.write(chunk))
-            await storage.change(lambda _: writer.commit())
-        finally:
-            writer.abort()
+        deadline = asyncio.get_running_loop().time() + JOINING_TIMEOUT_S
+
+        async def chunks() -> AsyncIterator[bytes]:
+            while chunk := await read_chunk(request, MAX_JOINING_BYTES, deadline):
+                yield chunk
+
+        await self._state.storage.write(capture_id, JOINING_FILE, chunks())
 
     async def _combine(self, capture: Capture) -> Capture:
         directory = await self._state.storage.do(lambda store: store.directory(capture.id))
         command = (sys.executable, "-m", "underrun.daemon.join", str(directory.absolute()))
         async with self._joining:
             record = msgspec.json.encode(capture)
-            output = await run_child(*command, stdin=record, timeout_s=ANALYSIS_TIMEOUT_S)
+            child = run_child(*command, stdin=record, timeout_s=ANALYSIS_TIMEOUT_S)
+            output = await self._state.storage.thread.unless_hung(child)
         return msgspec.json.decode(output, type=Capture)
 
     async def _conclude(self, request: web.Request) -> web.Response:

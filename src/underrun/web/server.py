@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from underrun.errors import UnderrunError
+from underrun.errors import NoAnswer, UnderrunError
 from underrun.rates import Rates
 from underrun.settings import Address
 from underrun.settings.schema import Auth, Tls
@@ -40,7 +40,7 @@ _PRIVATE = {
 
 
 class Refusal(UnderrunError):
-    """An error with its HTTP status. Any other `UnderrunError` is answered with 500."""
+    """An error with its HTTP status. `NoAnswer` is answered with 503, and any other with 500."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -101,7 +101,7 @@ class Server:
         except Refusal as refusal:
             response = _refuse(request, refusal.status, str(refusal))
         except UnderrunError as error:
-            response = _refuse(request, 500, str(error))
+            response = _refuse(request, 503 if isinstance(error, NoAnswer) else 500, str(error))
         except web.HTTPClientError as error:
             message = f"There is no route {request.method} {printable(request.path)}."
             response = _refuse(request, error.status, message)
