@@ -110,7 +110,14 @@ tests:
       - {series: 'underrun_captures_total{instance="failing", trigger="manual"}', values: 0x10 1x20}
       - {series: 'underrun_capture_failures_total{instance="well", trigger="alert"}', values: 0x10 4x20}
       - {series: 'underrun_captures_total{instance="well", trigger="manual"}', values: 0x10 9x20}
+      - {series: 'underrun_store_up{instance="failing"}', values: 0x30}
+      - {series: 'underrun_store_up{instance="well"}', values: 1x7 0x1 1x20}
     alert_rule_test:
+      - eval_time: 9m
+        alertname: UnderrunStoreHangs
+        exp_alerts:
+          - exp_labels: {instance: failing, severity: warning}
+            exp_annotations: {summary: The data directory of the daemon at failing does not answer.}
       - eval_time: 10m
         alertname: UnderrunDaemonDown
         exp_alerts:

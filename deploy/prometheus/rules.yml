@@ -101,6 +101,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The daemon at {{ $labels.instance }} gets no readings from {{ $labels.source }}.
+      - alert: UnderrunStoreHangs
+        expr: underrun_store_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The data directory of the daemon at {{ $labels.instance }} does not answer.
       - alert: UnderrunCapturesFailing
         expr: |
           sum without (trigger) (increase(underrun_capture_failures_total[1h])) >= 3

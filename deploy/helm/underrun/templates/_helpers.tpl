@@ -29,7 +29,7 @@ readinessProbe:
   httpGet: {path: /-/ready, port: http}
   timeoutSeconds: 5
 livenessProbe:
-  httpGet: {path: /-/healthy, port: http}
+  httpGet: {path: "/-/healthy?exclude=store", port: http}
   timeoutSeconds: 5
   failureThreshold: 6
 {{- end }}
