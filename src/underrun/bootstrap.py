@@ -14,25 +14,38 @@ def published(socket: Path) -> Path:
     return socket.with_name(socket.name + BOOTSTRAP_SUFFIX)
 
 
-def publish(socket: Path) -> None:
-    """Copies the agent beside the socket, file by file, since jobs may be reading it."""
-    sources = [_PACKAGE / "protocol.py", *(_PACKAGE / "agent").glob("*.py")]
-    files = {Path("_underrun", path.relative_to(_PACKAGE)): path.read_bytes() for path in sources}
-    files[Path("_underrun/__init__.py")] = b""
-    files[Path("sitecustomize.py")] = (_INSTALLED / "sitecustomize.py").read_bytes()
-    root = published(socket)
-    try:
-        for directory in (root, root / "_underrun", root / "_underrun" / "agent"):
-            directory.mkdir(exist_ok=True)
-            if directory.lstat().st_uid != os.geteuid():
-                raise UnderrunError(f"{directory} is somebody else's. Remove it, or set `socket`.")
-            directory.chmod(0o755)
-        for name, content in files.items():
-            _replace(root / name, content)
-    except OSError as error:
-        raise UnderrunError(
-            f"Cannot publish the agent in {root}: {error.strerror}. Set `socket` to another place."
-        ) from error
+class Publication:
+    """The agent beside the socket. It is read once, as an upgrade may replace it under us."""
+
+    def __init__(self, socket: Path) -> None:
+        root = self._root = published(socket)
+        sources = [_PACKAGE / "protocol.py", *(_PACKAGE / "agent").glob("*.py")]
+        files = {root / "_underrun" / p.relative_to(_PACKAGE): p.read_bytes() for p in sources}
+        files[root / "_underrun/__init__.py"] = b""
+        files[root / "sitecustomize.py"] = (_INSTALLED / "sitecustomize.py").read_bytes()
+        self._files = files
+
+    def is_whole(self) -> bool:
+        return all(os.access(path, os.F_OK) for path in self._files)
+
+    def publish(self) -> None:
+        """File by file, since jobs may be reading it."""
+        root = self._root
+        try:
+            for directory in (root, root / "_underrun", root / "_underrun" / "agent"):
+                directory.mkdir(exist_ok=True)
+                if directory.lstat().st_uid != os.geteuid():
+                    raise UnderrunError(
+                        f"{directory} is somebody else's. Remove it, or set `socket`."
+                    )
+                directory.chmod(0o755)
+            for path, content in self._files.items():
+                _replace(path, content)
+        except OSError as error:
+            raise UnderrunError(
+                f"Cannot publish the agent in {root}: {error.strerror}. "
+                "Set `socket` to another place."
+            ) from error
 
 
 def variables(socket: Path, chosen: bool) -> dict[str, str]:

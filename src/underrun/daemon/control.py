@@ -32,6 +32,8 @@ class Control:
         notices = [notice for pid, notice in low if self._asker.administrator or pid in pids]
         if state.settings_error and self._asker.administrator:
             notices.append(state.settings_error)
+        if state.socket_error:
+            notices.append(state.socket_error)
         return Status(
             version=__version__,
             node=socket.gethostname(),

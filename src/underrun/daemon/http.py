@@ -22,7 +22,8 @@ def needs_restart(state: State) -> str | None:
     """A fault that a restart may mend. A source that is down or a disk that hangs is not one."""
     if state.cycled_at is None or time.monotonic() - state.cycled_at > STALE_CYCLE_S:
         return "The daemon's cycle is not running."
-    return None
+    # systemd and the kubelet make the socket's directory anew, where the daemon may not.
+    return None if state.socket_is_bound else state.socket_error
 
 
 def routes(state: State, alerts: Alerts, webhook: Webhook) -> list[web.RouteDef]:

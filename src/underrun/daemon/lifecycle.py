@@ -9,10 +9,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from underrun import __version__, bootstrap, settings, systemd
+from underrun import __version__, settings, systemd
 from underrun.daemon import heap, http
 from underrun.daemon.alerts import Alerts
 from underrun.daemon.peers import Peers
+from underrun.daemon.socket_keeper import SocketKeeper
 from underrun.daemon.state import State
 from underrun.daemon.webhook import Webhook, read_url
 from underrun.disk_thread import DiskThread
@@ -51,9 +52,10 @@ async def serve(initial: settings.Settings, config: Path | None, warning: str | 
         with contextlib.suppress(NoAnswer):  # All else starts, and the store opens when it can.
             await state.storage.thread.unless_hung(asyncio.shield(opening))
         peers = Peers(state)
-        await peers.listen(initial.socket)
         stack.push_async_callback(peers.close)
-        bootstrap.publish(initial.socket)
+        socket_keeper = SocketKeeper(state, peers.serve)
+        stack.push_async_callback(socket_keeper.close)
+        await socket_keeper.open()
         stack.push_async_callback(server.close)
         state.listen = str(await server.listen(initial.listen, http.routes(state, alerts, webhook)))
         watchdog = systemd.feed_watchdog(lambda: not http.needs_restart(state))
@@ -62,6 +64,7 @@ async def serve(initial: settings.Settings, config: Path | None, warning: str | 
             state.keep_cycling(),
             state.keep_surveying(),
             state.keep_house(),
+            socket_keeper.keep(),
             _keep_reloading(state, server, webhook, config, reloading),
             watchdog,
         ):

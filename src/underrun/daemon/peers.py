@@ -3,11 +3,8 @@
 import asyncio
 import contextlib
 import logging
-import os
-import socket
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 
@@ -22,7 +19,6 @@ from underrun.protocol import ProtocolError
 from underrun.rates import Rates
 from underrun.records import messages
 from underrun.records.jobs import Peer
-from underrun.settings import paths
 from underrun.text import printable
 
 log = logging.getLogger(__name__)
@@ -45,24 +41,12 @@ class Peers:
         self._rates = Rates()
         self._tasks: set[asyncio.Task[object]] = set()
 
-    async def listen(self, path: Path) -> None:
-        self._path = path
-        try:
-            listener = _bind(path)
-        except OSError as error:
-            raise UnderrunError(
-                f"Cannot listen on {path}: {error.strerror}. Set `socket` to a path of your own."
-            ) from error
-        self._server = await asyncio.start_unix_server(self._serve, sock=listener, backlog=1024)
-
     async def close(self) -> None:
-        self._server.close()
-        self._path.unlink(missing_ok=True)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         wire, task = Wire(reader, writer), asyncio.current_task()
         assert task is not None
         self._tasks.add(task)
@@ -132,22 +116,3 @@ class Peers:
                     await wire.send_chunks(chunk)
                 return None
         return await wire.send_chunks(msgspec.json.encode(answer))
-
-
-def _bind(path: Path) -> socket.socket:
-    private = path.parent == paths.user_socket().parent
-    if not path.parent.exists():
-        path.parent.mkdir(parents=True, mode=0o700)
-        path.parent.chmod(0o700 if private else 0o755)
-    if private:
-        paths.check_user_directory(path.parent)
-    if paths.may_be_listening(path):
-        raise UnderrunError(f"A daemon listens on {path} already. Stop it, or set `socket`.")
-    if path.is_socket():
-        path.unlink()
-    with contextlib.ExitStack() as on_failure:
-        listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-        listener.bind(os.fspath(path))
-        path.chmod(0o666)  # Anybody may connect. The kernel tells us who they are.
-        on_failure.pop_all()
-    return listener

@@ -30,6 +30,9 @@ class State:
         self.settings = settings
         self.settings_error: str | None = None
         """Why the settings in force are not those of the file."""
+        self.socket_error: str | None = None
+        """Why the socket or the published agent is missing, and cannot be put back."""
+        self.socket_is_bound = False
         self.listen = ""
         self.refusals = 0
         self.cycled_at: float | None = None

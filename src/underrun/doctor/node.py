@@ -44,7 +44,8 @@ def _permissions(socket: Path, status: Status) -> Check:
     directory = bootstrap.published(socket)
     if not os.access(directory / "sitecustomize.py", os.R_OK):
         finding = f"The agent in {directory} is missing, or you cannot read it."
-        return Check("permissions", "failed", finding, "Restart the daemon, which publishes it.")
+        remedy = "The daemon puts it back within seconds, or says in its log why it cannot."
+        return Check("permissions", "failed", finding, remedy)
     for path in (directory, directory.parent):
         mode = path.stat().st_mode
         if mode & (stat.S_IWGRP | stat.S_IWOTH) and not mode & stat.S_ISVTX:
