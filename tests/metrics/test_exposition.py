@@ -114,6 +114,12 @@ def test_an_agent_with_other_buckets_loses_only_its_histogram():
     assert b"step_duration" not in render(snapshot)
 
 
+def test_a_value_that_fails_costs_only_its_own_group_and_is_logged(caplog):
+    broken = replace(FULL, host=replace(FULL.host, load={"1m": None}))
+    assert render(broken) == render(replace(FULL, host=None))
+    assert "underrun_cpu_utilization_ratio" in caplog.text
+
+
 def test_jobs_are_joined_to_their_gpus_and_charged_their_own_time():
     instances = tuple(MigInstance(f"MIG-{n}", memory_used_bytes=5, gpu_instance=1) for n in "ab")
     snapshot = Snapshot(
