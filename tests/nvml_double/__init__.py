@@ -61,11 +61,20 @@ class NvmlDouble:
         assert gpus <= MAX_GPUS
         self._state.count = gpus
 
-    def set(self, gpu, processes=None, clock_events=None, sample_pattern=None, **readings):
+    def set(
+        self,
+        gpu,
+        processes=None,
+        clock_events=None,
+        sample_pattern=None,
+        memory_pattern=None,
+        **readings,
+    ):
         """Changes the readings named in `layout.GPU_DEFAULTS`, which are in NVML's units.
 
         A process is a pid, or `(pid, bytes)`, or `(pid, bytes, MIG instance)`; its bytes may
         be `None`. The sample buffer repeats `sample_pattern`, or else holds `utilization`.
+        That of memory likewise repeats `memory_pattern`, or holds `memory_utilization`.
         """
         device = self._state.gpus[gpu]
         for name, value in readings.items():
@@ -76,6 +85,9 @@ class NvmlDouble:
         if sample_pattern is not None:
             device.pattern[: len(sample_pattern)] = sample_pattern
             device.pattern_count = len(sample_pattern)
+        if memory_pattern is not None:
+            device.memory_pattern[: len(memory_pattern)] = memory_pattern
+            device.memory_pattern_count = len(memory_pattern)
         if processes is not None:
             for slot, process in enumerate(processes):
                 pid, used, *instance = process if isinstance(process, tuple) else (process, GIB)
@@ -83,6 +95,9 @@ class NvmlDouble:
                 device.process_bytes[slot] = -1 if used is None else used
                 device.process_instances[slot] = instance[0] if instance else 0
             device.process_count = len(processes)
+
+    def set_clock_event_bits(self, gpu, bits):
+        self._state.gpus[gpu].clock_events = bits
 
     def xid(self, gpu, code):
         device = self._state.gpus[gpu]

@@ -11,6 +11,7 @@ HANG = -1
 
 GPU_DEFAULTS = {
     "minor_number": 0,
+    "garbled_name": 0,  # Its name is then not UTF-8.
     "utilization": 0,
     "sample_period_us": 200_000,
     "memory_utilization": 0,
@@ -52,10 +53,17 @@ GPU_DEFAULTS = {
 }
 
 _Number = ctypes.c_longlong
-_GPU_NUMBERS = (*GPU_DEFAULTS, "clock_events", "process_count", "pattern_count", "xid_count")
+_GPU_NUMBERS = (
+    *GPU_DEFAULTS,
+    "clock_events",
+    "process_count",
+    "pattern_count",
+    "memory_pattern_count",
+    "xid_count",
+)
 _GPU_ARRAYS = {
     "pids": 64, "process_bytes": 64, "process_instances": 64, "pattern": 16, "xids": 64,
-    "faults": len(CALLS),
+    "memory_pattern": 16, "faults": len(CALLS),
 }  # fmt: skip
 
 

@@ -89,7 +89,7 @@ nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *out, uint size) {
 }
 nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *out, uint size) {
     DEVICE;
-    snprintf(out, size, "NVIDIA H100 80GB HBM3%s", mig_of(device) < 0 ? "" : " MIG 1g.10gb");
+    snprintf(out, size, "%sNVIDIA H100 80GB HBM3%s", gpu->garbled_name ? "\xf8" : "", mig_of(device) < 0 ? "" : " MIG 1g.10gb");
     return 0;
 }
 nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *out) {
@@ -110,14 +110,18 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_
 }
 nvmlReturn_t nvmlDeviceGetSamples(nvmlDevice_t device, nvmlSamplingType_t type, ull seen_us, nvmlValueType_t *value_type, uint *count, nvmlSample_t *out) {
     DEVICE; WITHOUT_MIG;
-    REQUIRE(type == NVML_GPU_UTILIZATION_SAMPLES, NOT_SUPPORTED);
+    int of_memory = type == NVML_MEMORY_UTILIZATION_SAMPLES;
+    REQUIRE(of_memory || type == NVML_GPU_UTILIZATION_SAMPLES, NOT_SUPPORTED);
     *value_type = NVML_VALUE_TYPE_UNSIGNED_INT;
     if (!out) { *count = BUFFERED_SAMPLES; return 0; }
-    ull period = gpu->sample_period_us, patterns = gpu->pattern_count, newest = now_us() / period;
+    ull period = gpu->sample_period_us, newest = now_us() / period;
+    ull patterns = of_memory ? gpu->memory_pattern_count : gpu->pattern_count;
+    long long *pattern = of_memory ? gpu->memory_pattern : gpu->pattern;
+    uint steady = of_memory ? gpu->memory_utilization : gpu->utilization;
     uint found = 0;
     for (ull tick = newest - BUFFERED_SAMPLES + 1; tick <= newest && found < *count; tick++)
         if (tick * period > seen_us)
-            out[found++] = (nvmlSample_t){tick * period, {.uiVal = patterns ? gpu->pattern[tick % patterns] : gpu->utilization}};
+            out[found++] = (nvmlSample_t){tick * period, {.uiVal = patterns ? pattern[tick % patterns] : steady}};
     *count = found;
     return found ? 0 : NVML_ERROR_NOT_FOUND;
 }

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import asdict
 from nvml_double import GIB, NvmlDouble
+from nvml_double.layout import GPU_DEFAULTS
 
 from underrun.records.samples import GpuProcess
 
@@ -52,6 +53,14 @@ def test_utilization_is_the_mean_of_the_buffer_where_a_poll_would_mislead(nvml, 
     assert gpu.busy_seconds / gpu.observed_seconds == pytest.approx(busy_percent / 100, abs=0.05)
 
 
+def test_memory_utilization_is_the_mean_of_its_own_buffer_too(nvml, start):
+    nvml.set(
+        0, utilization=99, memory_utilization=2, memory_pattern=[90, 50], sample_period_us=2000
+    )
+    ratios = [gpus[0].memory_utilization_ratio for gpus in start().more(12) if gpus]
+    assert ratios == pytest.approx([0.7] * len(ratios), abs=0.02)
+
+
 def test_an_old_driver_is_read_through_the_old_calls(tmp_path, start):
     newer = (
         "nvmlDeviceGetSamples", "nvmlDeviceGetMemoryInfo_v2", "nvmlDeviceGetTemperatureV",
@@ -59,10 +68,10 @@ def test_an_old_driver_is_read_through_the_old_calls(tmp_path, start):
         "nvmlGpmQueryDeviceSupport", "nvmlEventSetCreate", "nvmlDeviceGetMigMode",
     )  # fmt: skip
     old = NvmlDouble(tmp_path / "old", omit=newer)
-    old.set(0, utilization=70, clock_events=["power_cap"], processes=[41])
+    old.set(0, utilization=70, memory_utilization=40, clock_events=["power_cap"], processes=[41])
     gpu = start(old).gpu()
     assert (gpu.utilization_ratio, gpu.temperature_celsius, gpu.slowed_by) == (0.7, 55, ("power",))
-    assert gpu.memory_total_bytes == 80 * GIB
+    assert (gpu.memory_total_bytes, gpu.memory_utilization_ratio) == (80 * GIB, 0.4)
     assert (gpu.memory_reserved_bytes, gpu.processes, gpu.xids) == (None, None, None)
 
 
@@ -91,9 +100,46 @@ def test_a_reading_that_starts_to_fail_vanishes_and_comes_back(nvml, start):
     running.gpu(0, lambda g: g.power_watts and g.power_limit_watts)
 
 
-def test_an_impossible_utilization_is_absent(nvml, start):
-    nvml.set(0, utilization=65535)
-    assert {gpus[0].utilization_ratio for gpus in start().more(3) if gpus} == {None}
+def known(gpu):
+    return {name for name, value in asdict(gpu).items() if value not in (None, {})}
+
+
+def test_every_impossible_reading_is_absent(nvml, start):
+    """All bits set is what a GPU reads as when it is falling off the bus."""
+    fixed = ("sample_period_us", "nvlinks", "gpm", "process_list", "garbled_name")
+    readings = {name: -1 for name in GPU_DEFAULTS if name not in fixed and "mig" not in name}
+    readings |= {"temperature": -16_777_216, "sm_activity": 2600, "pcie_tx_mib_per_s": 2**40}
+    nvml.set(0, **readings, processes=[(41, 2**60)])
+    nvml.set_clock_event_bits(0, -1)
+    running = start()
+    running.gpu(1, lambda g: g.sm_activity_ratio is not None)
+    for gpus in running.more(6):
+        assert known(gpus[0]) == {
+            "index", "uuid", "name", "pci_bus_id", "processes", "mig_enabled", "mig_instances",
+        }  # fmt: skip
+        assert gpus[0].processes == (GpuProcess(41, None),)
+
+
+@pytest.mark.parametrize(
+    ("readings", "lost"),
+    [
+        ({"memory_utilization": 2600}, {"memory_utilization_ratio"}),
+        ({"memory_used": 81 * GIB}, {"memory_used_bytes", "memory_free_bytes"}),
+        ({"garbled_name": 1}, {"name"}),
+        ({"fan": 120, "temperature": -5, "power_mw": 2_700_000}, set()),
+    ],
+)
+def test_an_impossible_reading_costs_no_other(nvml, start, readings, lost):
+    nvml.set(0, **readings)
+    running = start()
+    odd, usual = (running.gpu(i, lambda g: g.sm_activity_ratio is not None) for i in (0, 1))
+    assert known(usual) - known(odd) == lost
+
+
+def test_impossible_readings_of_a_mig_instance_are_absent(nvml, start):
+    nvml.set(0, mig_instances=1, memory_used=2**60, sm_activity=2600, dram_activity=30)
+    (instance,) = start().gpu(0, lambda g: g.mig_instances[0].dram_activity_ratio).mig_instances
+    assert (instance.memory_used_bytes, instance.sm_activity_ratio) == (None, None)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +229,7 @@ def test_costly_calls_are_rare_and_the_blocking_one_is_never_made(nvml, start):
     running.more(31)
     running.stop()
     samples = nvml.calls("PowerUsage")
-    assert nvml.calls("GetSamples") <= samples + 1
+    assert nvml.calls("GetSamples") <= samples + samples / 5 + 2
     assert nvml.calls("EnforcedPowerLimit") <= samples / 5 + 1
     assert 0 < nvml.calls("TotalEnergy") <= samples / 30 + 1
     assert nvml.calls("PcieThroughput") == 0

@@ -8,6 +8,7 @@ import pynvml as nvml
 from underrun.records.samples import GpuSample
 from underrun.sampling.counters import COUNTERS
 from underrun.sampling.nvml import meters, readings
+from underrun.sampling.nvml.bounds import possible
 from underrun.sampling.nvml.faults import explain, is_lacking
 from underrun.sampling.nvml.readings import Fields, Handle
 from underrun.sampling.nvml.tenants import Tenants
@@ -54,7 +55,7 @@ class Device:
                 readings.energy, readings.fan, readings.pcie_replays,
             ],
             OFTEN: [
-                tenants.mig, readings.memory_utilization, readings.encoder, readings.decoder,
+                tenants.mig, meters.MemoryUtilization(), readings.encoder, readings.decoder,
                 readings.power_limit, readings.memory_temperature, readings.clocks, readings.ecc,
                 readings.remapped_rows, readings.nvlink,
             ],
@@ -92,7 +93,9 @@ class Device:
         fault = None
         for read in due:
             try:
-                fields |= read(self._handle)
+                fields |= possible(read(self._handle))
+            except UnicodeDecodeError:  # A garbled name.
+                continue
             except nvml.NVMLError_GpuIsLost:
                 raise
             except nvml.NVMLError as error:

@@ -12,6 +12,8 @@ _BUFFER_ROOM = 512
 """Well over what the driver keeps: an H200 had 71 samples, 200 ms apart."""
 _GPM_MIN_S = 0.11
 """GPM needs its two samples more than 100 ms apart."""
+_GPM_MOST = 2**22
+"""In MiB/s, far above any PCIe link. `bounds` checks the ratios."""
 _GPM_RATIOS = {
     "sm_activity_ratio": nvml.NVML_GPM_METRIC_SM_UTIL,
     "sm_occupancy_ratio": nvml.NVML_GPM_METRIC_SM_OCCUPANCY,
@@ -28,11 +30,10 @@ _MAX_EVENTS = 256
 
 
 class Utilization:
-    """From the driver's buffer, since a poll sees only the last fraction of a second."""
+    """The share of time in which a kernel ran."""
 
     def __init__(self) -> None:
-        self._buffer = (nvml.c_nvmlSample_t * _BUFFER_ROOM)()
-        self._seen_us = 0
+        self._buffer = SampleBuffer(nvml.NVML_GPU_UTILIZATION_SAMPLES)
         self._read_at: float | None = None
 
     def forget(self) -> None:
@@ -41,7 +42,7 @@ class Utilization:
 
     def __call__(self, device: Handle) -> Fields:
         previous, self._read_at = self._read_at, None
-        percents = self._buffered(device)
+        percents = self._buffer.new_percents(device)
         if previous is None or not percents:
             percents = [nvml.nvmlDeviceGetUtilizationRates(device).gpu]
         ratio = sum(percents) / len(percents) / 100
@@ -55,14 +56,36 @@ class Utilization:
             "observed_seconds": elapsed_s,
         }
 
-    def _buffered(self, device: Handle) -> list[int]:
+
+class MemoryUtilization:
+    """The share of time in which memory was read or written."""
+
+    def __init__(self) -> None:
+        self._buffer = SampleBuffer(nvml.NVML_MEMORY_UTILIZATION_SAMPLES)
+
+    def __call__(self, device: Handle) -> Fields:
+        percents = self._buffer.new_percents(device)
+        percents = percents or [nvml.nvmlDeviceGetUtilizationRates(device).memory]
+        return {"memory_utilization_ratio": sum(percents) / len(percents) / 100}
+
+
+class SampleBuffer:
+    """The driver's own samples of one kind. A poll sees only the last fraction of a second."""
+
+    def __init__(self, kind: int) -> None:
+        self._kind = kind
+        self._buffer = (nvml.c_nvmlSample_t * _BUFFER_ROOM)()
+        self._seen_us = 0
+
+    def new_percents(self, device: Handle) -> list[int]:
+        """Those since the last call. Empty too where the driver keeps none."""
         # The costliest call of a sample. pynvml's wrapper makes it twice, to learn the size.
         count = ctypes.c_uint(_BUFFER_ROOM)
         self._seen_us = min(self._seen_us, time.time_ns() // 1000)  # The clock may be set back.
         try:
             status = nvml._nvmlGetFunctionPointer("nvmlDeviceGetSamples")(
                 device,
-                nvml.NVML_GPU_UTILIZATION_SAMPLES,
+                self._kind,
                 ctypes.c_ulonglong(self._seen_us),
                 ctypes.byref(ctypes.c_uint()),
                 ctypes.byref(count),
@@ -121,7 +144,7 @@ class Gpm:
         return {
             name: metric.value
             for name, metric in metrics.items()
-            if metric.nvmlReturn == nvml.NVML_SUCCESS and 0 <= metric.value < float("inf")
+            if metric.nvmlReturn == nvml.NVML_SUCCESS and 0 <= metric.value < _GPM_MOST
         }
 
 

@@ -25,6 +25,8 @@ _SLOWDOWNS = {
     "power": CLOCK_EVENTS["power_cap"] | CLOCK_EVENTS["power_brake"],
     "hardware": CLOCK_EVENTS["hardware"],
 }
+_MAX_MEMORY_BYTES = 2**44
+_FLAGS = {0: False, 1: True}
 _ALL_LINKS = 0xFFFFFFFF
 _UNION_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 """By NVML's value type."""
@@ -59,16 +61,14 @@ def memory(device: Handle) -> Fields:
         if not is_lacking(error):
             raise
         info = nvml.nvmlDeviceGetMemoryInfo(device)
+    if not 0 < info.total <= _MAX_MEMORY_BYTES:
+        return {}
+    parts = {part: getattr(info, part, None) for part in ("total", "used", "free", "reserved")}
     return {
-        "memory_used_bytes": info.used,
-        "memory_total_bytes": info.total,
-        "memory_free_bytes": info.free,
-        "memory_reserved_bytes": getattr(info, "reserved", None),
+        f"memory_{part}_bytes": count
+        for part, count in parts.items()
+        if count is not None and count <= info.total
     }
-
-
-def memory_utilization(device: Handle) -> Fields:
-    return {"memory_utilization_ratio": nvml.nvmlDeviceGetUtilizationRates(device).memory / 100}
 
 
 def encoder(device: Handle) -> Fields:
@@ -119,6 +119,8 @@ def clock_events(device: Handle) -> Fields:
         bits = nvml.nvmlDeviceGetCurrentClocksEventReasons(device)
     except nvml.NVMLError_FunctionNotFound:
         bits = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(device)
+    if bits >= 2**31:  # Reasons take the lowest few bits, and a failed read sets them all.
+        return {}
     return {
         "clock_events": {reason: bool(bits & bit) for reason, bit in CLOCK_EVENTS.items()},
         "slowed_by": tuple(kind for kind, mask in _SLOWDOWNS.items() if bits & mask),
@@ -141,8 +143,8 @@ def remapped_rows(device: Handle) -> Fields:
     corrected, uncorrected, pending, failed = nvml.nvmlDeviceGetRemappedRows(device)
     return {
         "remapped_rows": {"corrected": corrected, "uncorrected": uncorrected},
-        "row_remap_pending": bool(pending),
-        "row_remap_failed": bool(failed),
+        "row_remap_pending": _FLAGS.get(pending),
+        "row_remap_failed": _FLAGS.get(failed),
     }
 
 
@@ -168,4 +170,5 @@ def process_memory(device: Handle) -> dict[int, int | None]:
     ):
         with suppress(nvml.NVMLError):
             found = others(device) + found
-    return {process.pid: process.usedGpuMemory for process in found}
+    used = {process.pid: process.usedGpuMemory for process in found}
+    return {pid: None if (n or 0) > _MAX_MEMORY_BYTES else n for pid, n in used.items()}

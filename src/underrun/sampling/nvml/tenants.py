@@ -6,6 +6,7 @@ import pynvml as nvml
 
 from underrun.records.samples import GpuProcess, MigInstance
 from underrun.sampling.nvml import readings
+from underrun.sampling.nvml.bounds import possible
 from underrun.sampling.nvml.meters import Gpm
 from underrun.sampling.nvml.readings import Fields, Handle
 
@@ -45,10 +46,11 @@ class Tenants:
         handle = self._instances[uuid]
         fields: Fields = {}
         for read in (readings.name, readings.memory):
-            with suppress(nvml.NVMLError):
+            with suppress(nvml.NVMLError, UnicodeDecodeError):
                 fields |= read(handle)
         with suppress(nvml.NVMLError):
             number = fields["gpu_instance"] = nvml.nvmlDeviceGetGpuInstanceId(handle)
             fields |= self._gpm.setdefault(number, Gpm(number))(device)
+        fields = possible(fields)
         kept = {name: fields[name] for name in MigInstance.__struct_fields__ if name in fields}
         return MigInstance(uuid, **kept)
