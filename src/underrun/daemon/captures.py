@@ -123,7 +123,7 @@ class Captures:
         await self._storage.prune(self._settings().retention)
         local.capturing = None
         del self._running[capture.id]
-        self._conclude(capture, local)
+        self._conclude(capture)
         return capture
 
     async def _record(
@@ -230,12 +230,11 @@ class Captures:
     async def _save(self, capture: Capture) -> None:
         await self._storage.change(lambda store: store.save(capture))
 
-    def _conclude(self, capture: Capture, local: LocalJob) -> None:
+    def _conclude(self, capture: Capture) -> None:
         self.pause_s += sum(process.pause_s or 0.0 for process in capture.processes)
         if verdict := capture.verdict:
             self.done[capture.trigger] += 1
             self.verdicts[verdict.cause] += 1
-            local.explain(verdict.cause)
             log.info("Capture %s: %s. %s", capture.id, verdict.cause, printable(verdict.summary))
         else:
             self.failed[capture.trigger] += 1

@@ -55,6 +55,7 @@ class Control:
                     tuple(map(_process_status, processes)),
                     local.triggers,
                     local.capturing,
+                    local.cause,
                 )
                 for local, processes in visible
             ),

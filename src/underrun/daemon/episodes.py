@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from underrun.daemon.captures import Captures
+from underrun.daemon.causes import Causes
 from underrun.daemon.registry import LocalJob, Process
 from underrun.daemon.storage import Storage
 from underrun.errors import UnderrunError
@@ -25,9 +26,12 @@ _URGENCY = ("off", "waiting", "ok", "pending", "firing")
 
 
 class Episodes:
-    def __init__(self, settings: Callable[[], Settings], captures: Captures, storage: Storage):
+    def __init__(
+        self, settings: Callable[[], Settings], captures: Captures, causes: Causes, storage: Storage
+    ) -> None:
         self.firings: Counter[Trigger] = Counter()
         self._settings, self._captures, self._storage = settings, captures, storage
+        self._causes = causes
         # Wall time, to compare with an earlier daemon's, but immune to jumps from here on.
         self._epoch = time.time() - time.monotonic()
         self._ledger = Ledger([], self._now())
@@ -63,7 +67,11 @@ class Episodes:
             if now - episode.seen_at > episode.calm_s and not local.capturing:
                 log.info("Job %s is well again (%s)", local.job.id, name)
                 del local.episodes[name]
-                local.cause = None
+                if name == "speed":
+                    self._causes.end_of_slowness(local)
+        longest_s = max((s for p, s in stalled_s.items() if p.progress.steps), default=None)
+        cooling_down = self._ledger.cooldown_left_s(local.job, "slowdown", now, rules) > 0
+        self._causes.review(local, longest_s, cooling_down)
         local.triggers = tuple(
             replace(state, reason=f"{state.reason}; {holds[family(state.trigger)]}")
             if state.state == "firing"

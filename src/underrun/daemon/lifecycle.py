@@ -82,6 +82,7 @@ async def _open_store(state: State, alerts: Alerts, stopping: asyncio.Event) -> 
     except Exception:
         stopping.set()  # A store that is refused ends the daemon, however late it answers.
         raise
+    await state.causes.load()
     await alerts.load()
     await state.episodes.load()  # Last, as it lets captures begin unasked.
 

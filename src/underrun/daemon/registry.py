@@ -118,14 +118,11 @@ class LocalJob:
     triggers: tuple[TriggerState, ...] = ()
     capturing: str | None = None
     cause: Cause | None = None
-    """Why its GPUs idle, by the latest verdict, until an episode ends."""
+    """Why its GPUs idle. `Causes` keeps it."""
 
     @property
     def job(self) -> Job:
         return job_of(self.processes)
-
-    def explain(self, cause: Cause) -> None:
-        self.cause = None if cause in ("healthy", "inconclusive", "memory_growth") else cause
 
     def by_rank(self) -> Iterator[tuple[int, Process]]:
         """Each with its rank or, where that is missing or taken, the lowest free number."""

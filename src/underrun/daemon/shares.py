@@ -155,7 +155,7 @@ class Shares:
     async def _conclude(self, request: web.Request) -> web.Response:
         conclusion = await read_json(request, Conclusion)
         if local := self._state.registry.jobs.get(conclusion.job_id):
-            local.explain(conclusion.cause)
+            self._state.causes.take_verdict(local, conclusion.cause)
         return web.Response(status=204)
 
 

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from underrun.daemon import heap
 from underrun.daemon.captures import Captures
+from underrun.daemon.causes import Causes
 from underrun.daemon.episodes import Episodes
 from underrun.daemon.node import Node
 from underrun.daemon.registry import Registry
@@ -43,7 +44,9 @@ class State:
         self.node = Node(settings, self.registry)
         self.tenants = Tenants(self.node, self.registry, self.resolver)
         self.captures = Captures(lambda: self.settings, self.node, self.storage)
-        self.episodes = Episodes(lambda: self.settings, self.captures, self.storage)
+        self.causes = Causes(lambda: self.settings, self.registry, self.storage)
+        self.captures.listeners.append(self.causes.take_capture)
+        self.episodes = Episodes(lambda: self.settings, self.captures, self.causes, self.storage)
         self._host_sampled_at = float("-inf")
         self._noticed: set[int] = set()
 

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from underrun.records import Record
-from underrun.records.captures import Trigger
+from underrun.records.captures import Cause, Trigger
 from underrun.records.jobs import Job
 from underrun.records.samples import GpuSample, HostSample, SourceState
 
@@ -37,6 +37,8 @@ class JobStatus(Record, frozen=True):
     triggers: tuple[TriggerState, ...]
     capturing: str | None
     """The id of the capture under way."""
+    cause: Cause | None = None
+    """What its idle time is now charged to."""
 
 
 class Status(Record, frozen=True):

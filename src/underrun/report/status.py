@@ -59,7 +59,8 @@ def _gpus(status: Status) -> Table:
 def _job(job: JobStatus, status: Status) -> Iterator[RenderableType]:
     facts = filter(None, (job.job.kind, job.job.user, counted(len(job.processes), "process")))
     capturing = f", capturing {job.capturing}" if job.capturing else ""
-    yield _text(f"Job {job.job.id} ({', '.join(facts)}){capturing}", "bold")
+    cause = f", idle time goes to {job.cause}" if job.cause else ""
+    yield _text(f"Job {job.job.id} ({', '.join(facts)}){cause}{capturing}", "bold")
     indices = {
         uuid: str(gpu.index)
         for gpu in status.gpus

@@ -76,16 +76,19 @@ class Ledger:
         """Why the job may not be captured unasked now."""
         if rules.observe_only:
             return "observe_only is set"
-        if last := self._last(job, trigger):
-            left_s = last.at + rules.cooldown_s * 2 ** min(last.repeats, MAX_DOUBLINGS) - now
-            if left_s > 0:
-                return f"cooling down for another {duration(left_s)}"
+        if (left_s := self.cooldown_left_s(job, trigger, now, rules)) > 0:
+            return f"cooling down for another {duration(left_s)}"
         owners = [entry.owner for entry in self.entries if now - entry.at < BUDGET_PERIOD_S]
         if len(owners) >= rules.budget.per_node:
             return f"the node's budget of {rules.budget.per_node} captures an hour is spent"
         if owners.count(job.owner) >= rules.budget.per_owner:
             return f"its owner's budget of {rules.budget.per_owner} captures an hour is spent"
         return None
+
+    def cooldown_left_s(self, job: Job, trigger: Trigger, now: float, rules: Triggers) -> float:
+        if (last := self._last(job, trigger)) is None:
+            return 0.0
+        return last.at + rules.cooldown_s * 2.0 ** min(last.repeats, MAX_DOUBLINGS) - now
 
     def reserve(self, job: Job, trigger: Trigger, now: float, rules: Triggers) -> Entry:
         keep_s = max(BUDGET_PERIOD_S, 2 * rules.cooldown_s * 2**MAX_DOUBLINGS)
