@@ -1,22 +1,26 @@
 """`data_dir` on a file system that stops answering, as NFS does when its server goes."""
 
 import contextlib
+import http.client
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import fake_agent
 import pytest
 import yaml
-from calls import call, token_files
+from calls import READ, call, token_files
 from harness import Daemon, Program
 from nvml_double import NvmlDouble
 from support import require_program, wait_until
 
+STORE = Path(__file__).parents[1] / "fixtures" / "store-1"
 QUICK = {"data_dir_timeout": "2s"}
 CAUSE = "does not answer"
 
@@ -117,6 +121,22 @@ def test_a_capture_under_way_fails_with_the_cause_and_is_stored_so(disk):
         assert daemon.captures() == [capture]
         assert not list(disk.path.rglob("*.partial"))
     assert "Traceback" not in daemon.log, daemon.log
+
+
+def test_a_download_under_way_is_cut_short(disk, tmp_path):
+    shutil.copytree(STORE, disk.path, dirs_exist_ok=True)
+    (trace,) = disk.path.rglob("*.pt.trace.json.gz")
+    os.truncate(trace, 2**26)  # More than the sockets hold.
+    settings = {"auth": token_files(tmp_path), "retention": {"max_age": "100y"}, **QUICK}
+    with Daemon(data_dir=str(disk.path), **settings) as daemon:
+        connection = http.client.HTTPConnection(daemon.url.removeprefix("http://"))
+        route = f"/api/v1/captures/{trace.parent.name}/files/{trace.name}"
+        connection.request("GET", route, headers={"Authorization": f"Bearer {READ}"})
+        with contextlib.closing(connection), connection.getresponse() as response, disk.hung():
+            with pytest.raises(http.client.IncompleteRead):
+                response.read()
+            store_up(daemon, 0)
+    assert ("cut short" in daemon.log, "Traceback" in daemon.log) == (True, False), daemon.log
 
 
 def test_it_stops_and_starts_and_keeps_its_cooldowns(disk):

@@ -69,6 +69,7 @@ class Server:
         app = web.Application(middlewares=[self._guard])
         app.add_routes(routes)
         log.addFilter(_is_not_the_clients_fault)
+        log.addFilter(_explain_a_cut_answer)
         self._runner = web.AppRunner(
             app,
             access_log=None,
@@ -172,6 +173,13 @@ def _refuse(request: web.Request, status: int, message: str) -> web.Response:
     if status == 429:
         response.headers["Retry-After"] = "1"
     return response
+
+
+def _explain_a_cut_answer(record: logging.LogRecord) -> bool:
+    """An error after the headers have left closes the connection, and needs no traceback."""
+    if record.exc_info and isinstance(error := record.exc_info[1], UnderrunError):
+        record.msg, record.args, record.exc_info = "An answer was cut short. %s", (error,), None
+    return True
 
 
 def _is_not_the_clients_fault(record: logging.LogRecord) -> bool:
