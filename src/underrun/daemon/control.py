@@ -1,6 +1,7 @@
 """What may be asked of the daemon, each thing as far as the asker may see."""
 
 import socket
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from underrun import __version__
@@ -30,7 +31,9 @@ class Control:
         low = state.tenants.unregistered_and_low(state.settings.triggers.low_utilization)
         notices = [notice for pid, notice in low if self._asker.administrator or pid in pids]
         if state.settings_error and self._asker.administrator:
-            notices.append(f"The settings were not reloaded. {state.settings_error}")
+            notices.append(state.settings_error)
+        if state.socket_error:
+            notices.append(state.socket_error)
         return Status(
             version=__version__,
             node=socket.gethostname(),
@@ -52,6 +55,7 @@ class Control:
                     tuple(map(_process_status, processes)),
                     local.triggers,
                     local.capturing,
+                    local.cause,
                 )
                 for local, processes in visible
             ),
@@ -126,7 +130,11 @@ class Control:
         if name not in names:
             state = f"It is {capture.state}: {capture.reason}" if capture.state != "done" else ""
             raise UnderrunError(f"Capture {capture.id} has no {printable(name)}. {state}".strip())
-        return await self._state.storage.do(lambda store: store.directory(capture.id) / name)
+        return await self._state.storage.do(lambda store: store.file(capture.id, name))
+
+    async def read(self, capture_id: str, name: str) -> AsyncIterator[bytes]:
+        """The chunks of a `file`."""
+        return self._state.storage.read(await self.file(capture_id, name))
 
     async def set_paused(self, paused: bool) -> None:
         if not self._asker.administrator:

@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from underrun.errors import UnderrunError
+from underrun.errors import NoAnswer, UnderrunError
 from underrun.rates import Rates
 from underrun.settings import Address
 from underrun.settings.schema import Auth, Tls
@@ -40,7 +40,7 @@ _PRIVATE = {
 
 
 class Refusal(UnderrunError):
-    """An error with its HTTP status. Any other `UnderrunError` is answered with 500."""
+    """An error with its HTTP status. `NoAnswer` is answered with 503, and any other with 500."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -69,6 +69,7 @@ class Server:
         app = web.Application(middlewares=[self._guard])
         app.add_routes(routes)
         log.addFilter(_is_not_the_clients_fault)
+        log.addFilter(_explain_a_cut_answer)
         self._runner = web.AppRunner(
             app,
             access_log=None,
@@ -101,7 +102,7 @@ class Server:
         except Refusal as refusal:
             response = _refuse(request, refusal.status, str(refusal))
         except UnderrunError as error:
-            response = _refuse(request, 500, str(error))
+            response = _refuse(request, 503 if isinstance(error, NoAnswer) else 500, str(error))
         except web.HTTPClientError as error:
             message = f"There is no route {request.method} {printable(request.path)}."
             response = _refuse(request, error.status, message)
@@ -172,6 +173,13 @@ def _refuse(request: web.Request, status: int, message: str) -> web.Response:
     if status == 429:
         response.headers["Retry-After"] = "1"
     return response
+
+
+def _explain_a_cut_answer(record: logging.LogRecord) -> bool:
+    """An error after the headers have left closes the connection, and needs no traceback."""
+    if record.exc_info and isinstance(error := record.exc_info[1], UnderrunError):
+        record.msg, record.args, record.exc_info = "An answer was cut short. %s", (error,), None
+    return True
 
 
 def _is_not_the_clients_fault(record: logging.LogRecord) -> bool:
