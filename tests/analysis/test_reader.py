@@ -1,7 +1,9 @@
 """Every form of a trace, and every kind of damage, against the same clean trace."""
 
+import bz2
 import gzip
 import json
+import lzma
 import random
 
 import msgspec
@@ -86,6 +88,11 @@ def nested(event):
 FORMS = {
     "gzip under another name": gzip.compress,
     "gzip in two members": lambda raw: gzip.compress(raw[:999]) + gzip.compress(raw[999:]),
+    "bz2": bz2.compress,
+    "bz2 in two members": lambda raw: bz2.compress(raw[:999]) + bz2.compress(raw[999:]),
+    "xz": lzma.compress,
+    "xz with padding": lambda raw: lzma.compress(raw[:999]) + bytes(4) + lzma.compress(raw[999:]),
+    "gzip twice": lambda raw: gzip.compress(gzip.compress(raw)),
     "byte-order mark": lambda raw: b"\xef\xbb\xbf" + raw,
     "UTF-16": lambda raw: raw.decode().encode("utf-16"),
     "CRLF": lambda raw: raw.replace(b"\n", b"\r\n"),
@@ -118,6 +125,10 @@ DAMAGE = {
     "no duration": with_kernel(dur=None),
     "NaN": with_kernel(ts=float("nan")),
     "cut after the events": lambda raw: raw[: raw.rindex(b"]") + 1],
+    "text after the trace": lambda raw: raw + b"\nDone.\n",
+    "gzip after the trace": lambda raw: raw + gzip.compress(raw),
+    "a damaged second bz2 member": lambda raw: bz2.compress(raw) + b"BZh9" + bytes(range(99)),
+    "gzip after xz": lambda raw: lzma.compress(raw) + gzip.compress(raw),
     "gzip without its trailer": lambda raw: gzip.compress(raw)[:-6],
 }
 
@@ -144,8 +155,8 @@ def test_without_arguments_the_gpu_figures_stand(raw, clean, analyze_bytes):
 
 def test_metadata_is_found_after_the_events_and_through_damage(raw, analyze_bytes, pieces):
     tail = (
-        b', "deviceProperties": [{"id": 1, "name": "B"}, {"id": 0, "name": "A"}],'
-        b'"distributedInfo": {"pg": [{"rank": 9, "desc": }], "rank": 3, "world_size": 8}}'
+        b', "deviceProperties": [{"id": 1, "name": "B"}, {"id": "0", "name": "A"}],'
+        b'"distributedInfo": {"pg": [{"rank": 9, "desc": }], "rank": 3, "world_size": 8.0}}'
     )
     analysis = analyze_bytes(b'{"traceEvents": ' + dump(json.loads(raw)["traceEvents"]) + tail)
     assert (analysis.rank, analysis.world_size, analysis.gpu.name) == (3, 8, "A")
@@ -175,7 +186,6 @@ def test_a_file_cut_before_its_gpu_events_is_not_taken_for_a_cpu_job(raw, analyz
     [
         (b"", "empty"),
         (b"\x89PNG", "not JSON"),
-        (b"\x1f\x8bnot gzip", "empty"),
         (b'{"name": "package"}', "no traceEvents"),
         (b'{"traceEvents": []}', "no ops"),
         (b"[1, 2, 3]", "no ops"),

@@ -9,6 +9,7 @@ from underrun.analysis.history import evidence
 from underrun.analysis.history.past import Past
 from underrun.analysis.history.weigh import weigh
 from underrun.analysis.reader import read
+from underrun.analysis.reader.source import Unreadable
 from underrun.analysis.single import analyze_trace
 from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis, TraceAnalysis
@@ -76,7 +77,15 @@ def _trace(process: CapturedProcess, directory: Path, processes: int) -> TraceAn
     if (name := process.files.get("trace")) is None:
         return _NO_TRACE
     max_spans = timeline.MAX_SPANS // min(processes, ranks.MAX_TIMELINES)
-    trace = analyze_trace(read(directory / name), name, max_spans)
+    contents = read(directory / name)
+    _, first = next(contents)
+    if isinstance(first, Unreadable):
+        raise first
+    trace = analyze_trace(first, name, max_spans)
+    del first
+    if next(contents, None):  # An agent sends one trace.
+        more = printable(f"{name} has more data after its trace, which was left out.")
+        trace = replace(trace, warnings=(*trace.warnings, more))
     if not trace.step_count:
         raise UnderrunError("holds no whole step.")
     return trace

@@ -1,34 +1,37 @@
 """Analyses the files and folders that a user names."""
 
 import os
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from underrun.analysis import ranks, timeline
-from underrun.analysis.reader import read
+from underrun.analysis import ranks, selection, timeline
+from underrun.analysis.reader import Place, read
+from underrun.analysis.reader.archives import ARCHIVE_SUFFIXES, Damaged, may_be_trace
 from underrun.analysis.reader.source import Unreadable
+from underrun.analysis.selection import Candidate
 from underrun.analysis.single import analyze_trace
 from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis, TraceAnalysis
-from underrun.text import counted, printable
+from underrun.records.captures import ANALYSIS_FILE, SURROUNDINGS_FILE
+from underrun.text import printable
 
 Progress = Callable[[int, int], None]
 """Is told the bytes read so far, and the bytes in all."""
 
-_SUFFIXES = (".json", ".gz")
 # TensorBoard's folders, and those of most trainers, have a subfolder for each run or recording.
 _LEVELS = ("*", "*/*", "*/*/*")
-# How `tensorboard_trace_handler` names each cycle of a worker's schedule.
-_CYCLE = re.compile(r"(?P<worker>.+)\.\d{10,20}\.pt\.trace\.json(\.gz)?")
+# What a stored capture keeps beside its traces.
+_STORED_BESIDE = ("capture.json", ANALYSIS_FILE, SURROUNDINGS_FILE)
+_STORED_RECORDING = ".recording.json.gz"
 
 
 def analyze(paths: Sequence[Path], progress: Progress | None = None) -> Analysis:
     """The analysis of one trace, or of several as the ranks of a job.
 
-    Raises `UnderrunError` for a path that is not a trace. Within a folder, such files are skipped.
+    Raises `UnderrunError` for a path that holds no trace. Within a folder or an archive, such
+    files are skipped with a warning.
     """
     files = list({os.path.realpath(f): f for path in paths for f in _expand(path)}.values())
     total = sum(os.path.getsize(file) for file in files if os.path.isfile(file))
@@ -38,30 +41,21 @@ def analyze(paths: Sequence[Path], progress: Progress | None = None) -> Analysis
         nonlocal done
         done += count
         if progress:
-            progress(done, total)
+            progress(min(done, total), total)
 
-    max_spans = timeline.MAX_SPANS // min(len(files) or 1, ranks.MAX_TIMELINES)
-    analyses: list[TraceAnalysis] = []
-    refusals = []
+    found: list[Candidate] = []
+    unread: list[tuple[Place, Unreadable]] = []
     for file in files:
-        try:
-            analyses.append(analyze_trace(read(file, advance), file.name, max_spans))
-        except Unreadable as error:
-            if file in paths:
-                raise UnderrunError(printable(f"{file} {error}")) from error
-            refusals.append(printable(f"{file.name} {error}"))
-    if not analyses:
-        raise UnderrunError(
-            refusals[0] if refusals else "No trace was given. Name a file or folder."
-        )
-    kept = _latest_cycles(analyses) if any(map(os.path.isdir, paths)) else analyses
+        traces, others = _analyze_file(file, len(files), advance)
+        if not traces and file in paths:
+            raise _no_trace(others)
+        found += traces
+        unread += others
+    if not found:
+        raise _no_trace(unread)
+    kept, warnings = selection.one_for_each_rank(found, named=paths)
+    warnings += [_warning(place, why) for place, why in unread if not _is_stored_beside(place)]
     analysis: Analysis = kept[0] if len(kept) == 1 else ranks.combine(kept)
-    warnings = [f"Skipped a file: {refusal}" for refusal in refusals]
-    if earlier := len(analyses) - len(kept):
-        warnings.append(
-            f"Only each worker's latest trace was used, and not {counted(earlier, 'earlier one')}. "
-            "To analyse one of those, name its file."
-        )
     return replace(analysis, warnings=(*analysis.warnings, *warnings))
 
 
@@ -72,13 +66,47 @@ def without_timelines(analysis: Analysis) -> Analysis:
     return replace(analysis, ranks=tuple(replace(rank, timeline=None) for rank in analysis.ranks))
 
 
-def _latest_cycles(analyses: Sequence[TraceAnalysis]) -> list[TraceAnalysis]:
-    """One worker's traces are of different times, so they are not the ranks of a job."""
-    latest: dict[object, TraceAnalysis] = {}
-    for index, analysis in sorted(enumerate(analyses), key=lambda item: item[1].file):
-        cycle = _CYCLE.fullmatch(analysis.file)
-        latest[(cycle["worker"], analysis.rank) if cycle else index] = analysis
-    return list(latest.values())
+def _analyze_file(
+    file: Path, files: int, advance: Callable[[int], None]
+) -> tuple[list[Candidate], list[tuple[Place, Unreadable]]]:
+    """Its traces, and what else it holds. One that passes a limit gives no trace at all."""
+    found: list[Candidate] = []
+    unread = []
+    try:
+        for place, content in read(file, advance):
+            if isinstance(content, Unreadable):
+                unread.append((place, content))
+                continue
+            # How many traces an archive holds is known only at its end.
+            spans = timeline.MAX_SPANS // min(files + len(found), ranks.MAX_TIMELINES)
+            analysis = analyze_trace(content, place.name, spans)
+            found.append(Candidate(place, analysis, whole=not content.cut_short))
+            del content  # Or it would stay in memory while the next is read.
+    except Unreadable as error:
+        return [], [(Place(file), error.with_traceback(None))]
+    return found, unread
+
+
+def _no_trace(unread: Sequence[tuple[Place, Unreadable]]) -> UnderrunError:
+    if not unread:
+        return UnderrunError("No trace was given. Name a file or folder.")
+    place, why = min(unread, key=lambda item: _is_stored_beside(item[0]))
+    if len(unread) > 1 and _is_stored_beside(place):
+        message = f"{place} is of a capture that holds no trace. `underrun show ID` shows it."
+    else:
+        message = f"{place if place.member.name else place.file} {why}"
+    return UnderrunError(printable(message))
+
+
+def _warning(place: Place, why: Unreadable) -> str:
+    if isinstance(why, Damaged):
+        return printable(f"{place} {why}")
+    what = "a file" if place.number == 1 else "the data after a trace"
+    return printable(f"Skipped {what}: {place} {why}")
+
+
+def _is_stored_beside(place: Place) -> bool:
+    return place.name in _STORED_BESIDE or place.name.endswith(_STORED_RECORDING)
 
 
 def _expand(path: Path) -> list[Path]:
@@ -86,17 +114,23 @@ def _expand(path: Path) -> list[Path]:
         return [path]
     try:
         os.listdir(path)  # `glob` would take a folder that it may not read for an empty one.
-        levels = (sorted(filter(_may_be_trace, path.glob(level))) for level in _LEVELS)
-        files = next(filter(None, levels), [])
+        files: list[Path] = []
+        for level in _LEVELS:
+            here = sorted(filter(_may_be_trace, path.glob(level)))
+            # An archive of a run's code must not hide the traces in a subfolder.
+            if any(file.suffix.lower() not in ARCHIVE_SUFFIXES for file in here):
+                files = here
+                break
+            files = files or here
     except OSError as error:
         message = f"{path} cannot be read: {error.strerror}. Check its permissions."
         raise UnderrunError(printable(message)) from error
     if not files:
-        message = f"{path} holds no .json or .gz files. Name the folder that has the traces."
+        message = f"{path} holds no .json or .gz files, nor archives. Name the traces' folder."
         raise UnderrunError(printable(message))
     if len(folders := {file.parent for file in files}) > 1:
         message = (
-            f"{path} has .json or .gz files in {len(folders)} subfolders, such as {max(folders)}. "
+            f"{path} has traces or archives in {len(folders)} subfolders, such as {max(folders)}. "
             "Name one, or all those that hold the ranks of one recording."
         )
         raise UnderrunError(printable(message))
@@ -104,4 +138,4 @@ def _expand(path: Path) -> list[Path]:
 
 
 def _may_be_trace(file: Path) -> bool:
-    return file.suffix in _SUFFIXES and os.path.isfile(file)
+    return may_be_trace(file) and os.path.isfile(file)

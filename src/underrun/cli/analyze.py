@@ -23,7 +23,8 @@ _LONG_READ_BYTES = 4 * 2**20
 def command(paths: tuple[Path, ...], html: Path | None, as_json: bool) -> None:
     """Give a verdict for a PyTorch trace, with no daemon.
 
-    PATHS are .json or .gz traces, or folders of them. Several are taken as the ranks of one job.
+    PATHS are traces (plain, gzip, bz2 or xz), or folders, tar or zip archives of them. Several
+    traces are taken as the ranks of one job.
     """
     if html and html.resolve() in {path.resolve() for path in paths}:
         raise click.UsageError("--html names a trace to analyse. Choose another file.")

@@ -20,7 +20,7 @@ from underrun.report.terminal import print_comparison
 def command(before: str, after: str, socket: Path | None, as_json: bool) -> None:
     """Show what changed: step time, causes, ops and kernels.
 
-    BEFORE and AFTER are each a trace, a folder of ranks or a capture's id.
+    BEFORE and AFTER are each a trace, a folder or archive of ranks, or a capture's id.
     """
     comparison = compare(_load(before, socket), _load(after, socket))
     if as_json:
@@ -30,6 +30,6 @@ def command(before: str, after: str, socket: Path | None, as_json: bool) -> None
 
 
 def _load(name: str, socket: Path | None) -> Analysis:
-    if os.path.exists(name) or os.sep in name or name.endswith((".json", ".gz")):
+    if os.path.exists(name) or os.sep in name or "." in name:
         return analyze_with_progress([Path(name)])
     return fetch_analysis(socket, name)

@@ -1,9 +1,11 @@
-"""Reads a PyTorch trace in any of its forms, and mends what can be mended."""
+"""Reads PyTorch traces in any of their forms, and mends what can be mended."""
 
 import json
 import re
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path, PurePath
 from typing import TypeVar
 
 import msgspec
@@ -11,13 +13,15 @@ import numpy as np
 
 from underrun.analysis.events import GPU_KINDS, Events, Kind, Trace
 from underrun.analysis.intervals import Floats, Mask
+from underrun.analysis.reader.archives import SUFFIXES, Unpacker
 from underrun.analysis.reader.columns import Columns
-from underrun.analysis.reader.scanner import Scanner, not_a_trace
-from underrun.analysis.reader.source import Source
+from underrun.analysis.reader.scanner import NotATrace, Scanner
+from underrun.analysis.reader.source import Stream, Unreadable, as_utf8
 from underrun.text import counted, printable
 
 T = TypeVar("T")
 
+_WHOLE_FILE = PurePath()
 _SECOND_US = 1e6
 _DAY_US = 86_400 * _SECOND_US
 
@@ -32,31 +36,84 @@ class _Device(msgspec.Struct):
     name: str
 
 
-def read(path: Path, advance: Callable[[int], None] = lambda count: None) -> Trace:
-    """Raises `Unreadable` for what is not a trace. `advance` is told of the bytes read."""
-    source = Source(path, advance)
-    scanner = Scanner(source)
+@dataclass(frozen=True)
+class Place:
+    """Where in a file a trace is."""
+
+    file: Path
+    member: PurePath = _WHOLE_FILE
+    """Empty unless the file is an archive."""
+    number: int = 1
+    """Among the traces that follow one another there."""
+
+    @property
+    def name(self) -> str:
+        name = self.member.name or self.file.name
+        return name if self.number == 1 else f"{name} (part {self.number})"
+
+    def __str__(self) -> str:
+        if not self.member.name:
+            return self.name
+        return f"{self.member.with_name(self.name)} in {self.file.name}"
+
+
+def read(
+    path: Path, advance: Callable[[int], None] = lambda count: None
+) -> Iterator[tuple[Place, Trace | Unreadable]]:
+    """Each trace in a file, one at a time, and for each other thing in it why that is none.
+
+    Raises `Unreadable` if the file cannot be read, or passes a limit. `advance` is told of the
+    bytes read from disk.
+    """
+    unpacker, member = Unpacker(path, advance), None
+    for member in unpacker:
+        if isinstance(member.content, Unreadable):
+            yield Place(path, member.path), member.content
+            continue
+        chunks, rest = as_utf8(iter(member.content)), b""
+        for number in count(1):
+            scanner = Scanner(chunks, rest)
+            yield Place(path, member.path, number), _trace_or_reason(scanner, member.content)
+            if not (rest := scanner.rest):
+                break
+            unpacker.count_members()
+    if member is None:
+        raise Unreadable(f"holds no file that ends in {', '.join(SUFFIXES)}. Pack the traces.")
+
+
+def _trace_or_reason(scanner: Scanner, stream: Stream) -> Trace | Unreadable:
+    try:
+        return _trace(scanner, stream)
+    except NotATrace as error:
+        if stream.broken:
+            return Unreadable("is cut short or damaged before its first event. Copy it again.")
+        return error.with_traceback(None)  # Its frames hold all that was read.
+
+
+def _trace(scanner: Scanner, stream: Stream) -> Trace:
     columns = Columns()
     for batch in scanner:
         columns.add(batch)
-    raw, lanes, count = columns.finish(), list(columns.lanes), columns.count
+    raw, lanes, events = columns.finish(), list(columns.lanes), columns.count
     thinned = columns.is_thinned()
     del columns
     host, gpu, implausible = _tidy(raw)
     if not (len(gpu) or host.is_kind(Kind.OP, Kind.RANGE, Kind.FRAME, Kind.CALL).any()):
-        raise not_a_trace("it holds no ops, ranges or kernels")
+        raise NotATrace("it holds no ops, ranges or kernels")
 
-    metadata = scanner.metadata.decode(errors="replace").strip()
+    metadata = scanner.metadata.decode(errors="replace")
     distributed = _metadata(metadata, "distributedInfo", _Distributed) or _Distributed()
     devices = _metadata(metadata, "deviceProperties", list[_Device]) or []
-    trace = Trace(host, gpu, lanes, count, distributed.rank, distributed.world_size)
+    trace = Trace(host, gpu, lanes, events, distributed.rank, distributed.world_size)
     trace.devices = {str(device.id): printable(device.name[:80]) for device in devices}
     trace.cut_short, trace.thinned = not scanner.complete, thinned
     trace.host_only = bool(_metadata(metadata, "underrun_host_only", bool))
     if trace.cut_short:
         trace.warnings.append("The file is cut short, and was analysed as far as it goes.")
-    elif source.broken or (metadata.startswith("{") and not metadata.endswith("}")):
+    elif not scanner.closed or (stream.broken and not scanner.rest):
         trace.warnings.append("The file is cut short or damaged after its last event.")
+    if scanner.follows_other_data:
+        trace.warnings.append("Data before this trace is not JSON, and was passed over.")
     for number, fate in (
         (scanner.repaired, "Repaired {} with invalid JSON."),
         (scanner.dropped, "Dropped {} too damaged to read."),
@@ -72,7 +129,8 @@ def _metadata(text: str, key: str, shape: type[T]) -> T | None:
         return None
     value = re.sub(r'":\s*(?=[,}])', '": null', text[match.end() :])
     try:
-        return msgspec.convert(json.JSONDecoder(strict=False).raw_decode(value)[0], shape)
+        decoded, _ = json.JSONDecoder(strict=False).raw_decode(value)
+        return msgspec.convert(decoded, shape, strict=False)
     except (ValueError, RecursionError, msgspec.ValidationError):
         return None
 

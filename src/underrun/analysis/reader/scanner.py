@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from underrun.analysis.reader.decode import DAMAGE, Event, decode_many, decode_one, salvage
 from underrun.analysis.reader.source import Unreadable
@@ -12,7 +12,9 @@ from underrun.text import size
 MAX_ITEM_BYTES = 16 * 2**20
 MAX_NESTING = 500
 
-_EVENTS_START = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
+_EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
+_EVENTS_START = re.compile(rb"\A\s*\[|" + _EVENTS_KEY.pattern)
+_BETWEEN_TRACES = re.compile(rb"(?:[\s,\0]+|\xef\xbb\xbf)*")
 # Between two objects. Valid JSON cannot hold this inside a string.
 _SEAM = re.compile(rb'\}\s*,\s*(?=\{\s*"[\w ]+"\s*:)')
 _PHASE = re.compile(rb'"ph"\s*:')
@@ -23,25 +25,35 @@ _LAST_EVENT_END = re.compile(rb'\}(?=\s*(?:,\s*)?\]\s*(?:,\s*"|\}|\Z))')
 _SEAM_SEARCH_BYTES = 2**12
 
 
-def not_a_trace(reason: str) -> Unreadable:
-    return Unreadable(
-        f"is not a PyTorch trace: {reason}. Give a file from torch.profiler's export_chrome_trace."
-    )
+class NotATrace(Unreadable):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"is not a PyTorch trace: {reason}. "
+            "Give a file from torch.profiler's export_chrome_trace."
+        )
 
 
-def _too_deep() -> Unreadable:
-    return not_a_trace(f"it is nested deeper than the limit of {MAX_NESTING} levels")
+def _too_deep() -> NotATrace:
+    return NotATrace(f"it is nested deeper than the limit of {MAX_NESTING} levels")
 
 
 class Scanner:
-    """Iterates over batches of events. Its attributes are complete once it is exhausted."""
+    """Iterates over one trace's events in batches. Its attributes are complete once it has.
 
-    def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._chunks = iter(chunks)
+    The scanner of a trace that follows another is given that one's `rest`.
+    """
+
+    def __init__(self, chunks: Iterator[bytes], rest: bytes = b"") -> None:
+        self._chunks, self._head = chunks, rest
+        self.rest = b""
+        """What was read beyond the trace. It is empty only if nothing follows."""
         self.metadata = b""
         """The text before and after the events."""
         self.complete = False
         """Whether the array was closed."""
+        self.closed = False
+        """Whether the object around the array, if there is one, was closed too."""
+        self.follows_other_data = False
         self.repaired = 0
         self.dropped = 0
 
@@ -56,22 +68,19 @@ class Scanner:
         while True:
             events, buffer = self._take(buffer)
             yield events
-            if self.complete or not (more := self._more(buffer)):
+            if self.complete or self.rest or not (more := self._more(buffer)):
                 break
             buffer += more
-        if not self.complete:
+        if not (self.complete or self.rest):
             events, buffer = self._one_by_one(buffer, last=True)
             yield events
-        while more := self._more(buffer):
-            buffer += more
-        self.metadata += buffer if self.complete else b""
+        if self.complete:
+            self._read_tail(buffer)
 
     def _more(self, held: bytes) -> bytes:
         """At least as much again as is held, so that a long item is not scanned many times."""
         if len(held) > MAX_ITEM_BYTES:
-            raise not_a_trace(
-                f"an event or its metadata passes the limit of {size(MAX_ITEM_BYTES)}"
-            )
+            raise NotATrace(f"an event or its metadata passes the limit of {size(MAX_ITEM_BYTES)}")
         more = b""
         for chunk in self._chunks:
             more += chunk.rstrip(b"\0")  # What a crash leaves of blocks that were never written.
@@ -80,15 +89,33 @@ class Scanner:
         return more
 
     def _skip_head(self) -> bytes:
-        head = b""
+        head = self._head
         while not (start := _EVENTS_START.search(head)):
-            if head.lstrip()[:1] not in (b"", b"{"):
-                raise not_a_trace("it is not JSON")
+            if not self._head and head.lstrip()[:1] not in (b"", b"{"):
+                raise NotATrace("it is not JSON")
             if not (more := self._more(head)):
-                raise not_a_trace("it has no traceEvents" if head.strip() else "it is empty")
+                raise NotATrace("it has no traceEvents" if head.strip() else "it is empty")
             head += more
         self.metadata = head[: start.start()]
+        self.follows_other_data = self.metadata.lstrip()[:1] not in (b"", b"{")
         return head[start.end() :]
+
+    def _read_tail(self, tail: bytes) -> None:
+        """From the bracket that closes the events to the start of whatever follows the trace."""
+        depth = 2 if self.metadata else 1
+        while True:
+            following = _EVENTS_KEY.search(tail)
+            end = _closing(tail, depth, following.start() if following else len(tail))
+            if end or following or not (more := self._more(tail)):
+                break
+            tail += more
+        self.closed = end is not None
+        end = end or (1 if following else len(tail))
+        self.metadata += tail[:end]
+        rest = tail[end:]
+        while not (rest := rest[_skip(_BETWEEN_TRACES, rest, 0) :]) and (rest := self._more(b"")):
+            pass
+        self.rest = rest
 
     def _take(self, buffer: bytes) -> tuple[list[Event], bytes]:
         """The whole events at the start of the buffer, and what is left."""
@@ -102,9 +129,13 @@ class Scanner:
         return self._one_by_one(buffer, last=False)
 
     def _one_by_one(self, buffer: bytes, last: bool) -> tuple[list[Event], bytes]:
+        # A trace that was cut short ends where the next one's events begin.
+        following = _EVENTS_KEY.search(buffer)
+        cut = following.start() if following else len(buffer)
+        buffer, beyond = buffer[:cut], buffer[cut:]
         phases = [match.start() for match in _PHASE.finditer(buffer)]
         events: list[Event] = []
-        at = _skip_separators(buffer, 0)
+        at = _skip(_SEPARATORS, buffer, 0)
         while at < len(buffer):
             if buffer.startswith(b"]", at):
                 self.complete = True
@@ -121,8 +152,10 @@ class Scanner:
                 break
             if event := self._decode(buffer[at:end]):
                 events.append(event)
-            at = _skip_separators(buffer, end)
-        return events, buffer[at:]
+            at = _skip(_SEPARATORS, buffer, end)
+        if beyond and not self.complete:
+            self.rest = buffer[at:] + beyond
+        return events, buffer[at:] + beyond
 
     def _decode(self, raw: bytes) -> Event | None:
         try:
@@ -134,9 +167,18 @@ class Scanner:
         return event
 
 
-def _skip_separators(buffer: bytes, at: int) -> int:
-    match = _SEPARATORS.match(buffer, at)
+def _skip(pattern: re.Pattern[bytes], buffer: bytes, at: int) -> int:
+    match = pattern.match(buffer, at)
     return match.end() if match else at
+
+
+def _closing(buffer: bytes, depth: int, limit: int) -> int | None:
+    """Where the last of `depth` open brackets closes."""
+    for token in _TOKEN.finditer(buffer, 0, limit):
+        depth += (token[0] in b"{[") - (token[0] in b"}]")
+        if not depth:
+            return token.end()
+    return None
 
 
 def _last_seam(buffer: bytes, start: int, end: int) -> re.Match[bytes] | None:

@@ -1,60 +1,145 @@
-"""The bytes of a trace file, whatever its compression and encoding."""
+"""The bytes of a file, whatever its compression and encoding."""
 
 import codecs
 import gzip
-import os
+import io
 import zlib
 from collections.abc import Callable, Iterator
-from io import BufferedReader
-from pathlib import Path
+from functools import partial
+from typing import TYPE_CHECKING
 
 from underrun.errors import UnderrunError
 from underrun.text import size
 
+if TYPE_CHECKING:
+    from bz2 import BZ2Decompressor
+    from lzma import LZMADecompressor
+
 MAX_TRACE_BYTES = 8 * 2**30
+"""Of one file, uncompressed, with all the traces in it."""
+MAX_XZ_MEMORY_BYTES = 256 * 2**20
+"""`xz -9` needs 65 MiB to unpack."""
 # Small enough that a piece and its decoded events stay in the processor's cache.
 CHUNK_BYTES = 2**18
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 class Unreadable(UnderrunError):
     """A file cannot be read as a trace. The message completes a sentence that names the file."""
 
 
-class Source:
-    """Iterates over a file as chunks of UTF-8, and tells `advance` of the bytes read from disk."""
+class Stream:
+    """Reads chunks as a file that only goes forward. Damage ends it, and sets `broken`.
 
-    def __init__(self, path: Path, advance: Callable[[int], None]) -> None:
-        self._path = path
-        self._advance = advance
+    `count` is told the size of each chunk, and raises if a limit is passed.
+    """
+
+    def __init__(self, chunks: Iterator[bytes], count: Callable[[int], None]) -> None:
+        self._chunks, self._count = chunks, count
+        self._held = io.BytesIO()
+        self._position = 0
         self.broken = False
-        """Whether the compressed stream was damaged or ended early."""
 
     def __iter__(self) -> Iterator[bytes]:
-        try:
-            with self._path.open("rb") as file:
-                _check_size(os.fstat(file.fileno()).st_size)
-                yield from _as_utf8(self._decompressed(file))
-        except OSError as error:
-            raise Unreadable(f"cannot be read: {error.strerror}. Check the path.") from error
-
-    def _decompressed(self, file: BufferedReader) -> Iterator[bytes]:
-        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
-        total = position = 0
-        try:
-            # Unlike `read`, `read1` hands over all that precedes a break in the stream.
-            while chunk := stream.read1(CHUNK_BYTES):
-                total += len(chunk)
-                _check_size(total)
-                if file.seekable():
-                    self._advance(file.tell() - position)
-                    position = file.tell()
+        """The rest, in chunks as they come, which spares copying them."""
+        while (chunk := self._held.read()) or self._refill():
+            self._position += len(chunk)
+            if chunk:
                 yield chunk
-        except (EOFError, zlib.error, gzip.BadGzipFile):
-            self.broken = True
+
+    def read(self, length: int) -> bytes:
+        """Less than `length` only at the end."""
+        data = self._held.read(length)
+        while len(data) < length and self._refill():
+            data += self._held.read(length - len(data))
+        self._position += len(data)
+        return data
+
+    def unread(self, data: bytes) -> None:
+        self._held = io.BytesIO(data + self._held.read())
+        self._position -= len(data)
+
+    def peek(self, length: int) -> bytes:
+        self.unread(data := self.read(length))
+        return data
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> int:
+        if position < self._position:
+            raise EOFError("a damaged archive points backwards")
+        while self.read(min(position - self._position, CHUNK_BYTES)):
+            pass
+        return self._position
+
+    def skip_padding(self) -> bool:
+        """Reads past zero bytes. Returns whether anything follows them."""
+        while chunk := self.read(io.DEFAULT_BUFFER_SIZE):
+            if rest := chunk.lstrip(b"\0"):
+                self.unread(rest)
+                return True
+        return False
+
+    def _refill(self) -> bool:
+        try:
+            chunk = next(filter(None, self._chunks), b"")
+        except (EOFError, OSError, zlib.error):
+            chunk, self.broken = b"", True
+        self._count(len(chunk))
+        self._held = io.BytesIO(chunk)
+        return bool(chunk)
 
 
-def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
+def decompressed(packed: Stream) -> Iterator[bytes] | Unreadable | None:
+    """The stream's content, or why that cannot be had, or `None` if it is not compressed."""
+    head = packed.peek(8)
+    try:  # Python is often built without bz2 or lzma, and then still reads gzip.
+        if head.startswith(b"\x1f\x8b"):
+            return _gzip_members(packed)
+        if head.startswith(b"BZh"):
+            import bz2
+
+            return _members(packed, bz2.BZ2Decompressor, OSError)
+        if head.startswith(b"\xfd7zXZ\0"):
+            import lzma
+
+            new = partial(lzma.LZMADecompressor, memlimit=MAX_XZ_MEMORY_BYTES)
+            return _members(packed, new, lzma.LZMAError)
+    except ImportError as error:
+        return Unreadable(f"needs {error.name}, which this Python lacks. Unpack it first.")
+    if head.startswith((b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!\x1a")):
+        return Unreadable("is packed with zstd, 7z or RAR, which are not read. Unpack it first.")
+    return None
+
+
+def _gzip_members(packed: Stream) -> Iterator[bytes]:
+    with gzip.GzipFile(fileobj=packed, mode="rb") as file:
+        # Unlike `read`, `read1` hands over all that precedes a break in the stream.
+        yield from iter(partial(file.read1, CHUNK_BYTES), b"")
+    if packed.broken:
+        raise EOFError
+
+
+def _members(
+    packed: Stream, new: "Callable[[], BZ2Decompressor | LZMADecompressor]", damage: type[Exception]
+) -> Iterator[bytes]:
+    """`BZ2File` and `LZMAFile` would pass over a damaged second member without a word."""
+    while packed.skip_padding():
+        member = new()
+        while not member.eof:
+            data = b""
+            if member.needs_input and not (data := packed.read(io.DEFAULT_BUFFER_SIZE)):
+                raise EOFError
+            try:
+                yield member.decompress(data, CHUNK_BYTES)
+            except damage as error:
+                raise EOFError from error
+        packed.unread(member.unused_data)
+    if packed.broken:
+        raise EOFError
+
+
+def as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     first = next(chunks, b"")
     if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         decode = codecs.getincrementaldecoder("utf-16")("replace").decode
@@ -65,8 +150,9 @@ def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
         yield from chunks
 
 
-def _check_size(count: int) -> None:
+def check_size(count: int) -> None:
     if count > MAX_TRACE_BYTES:
         raise Unreadable(
-            f"is larger than the limit of {size(MAX_TRACE_BYTES)} uncompressed. Record fewer steps."
+            f"is larger than the limit of {size(MAX_TRACE_BYTES)} uncompressed. "
+            "Record fewer steps, or give each trace as a file of its own."
         )
