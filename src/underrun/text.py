@@ -3,11 +3,18 @@
 import re
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# An escaped backslash and a surrogate pair are matched only so that they are passed over whole.
+_ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(?P<lone>ud[89a-f]\w\w))", re.IGNORECASE)
 
 
 def printable(text: str) -> str:
     """One line that cannot steer a terminal or forge a log record."""
     return _UNPRINTABLE.sub("\ufffd", text)
+
+
+def without_lone_surrogates(json: bytes) -> bytes:
+    """Python's `json` writes a byte that is not UTF-8 as an escape which strict decoders refuse."""
+    return _ESCAPE.sub(lambda escape: rb"\ufffd" if escape["lone"] else escape[0], json)
 
 
 def duration(seconds: float) -> str:

@@ -51,7 +51,7 @@ def test_status_gives_every_trigger_a_reason(daemon):
         (["capture", "--pid", "1"], 1, "doctor --pid 1"),
         (["capture", "--job", "x" * 300], 1, "256"),
         (["show", "nothing"], 1, "underrun list"),
-        (["show", "\udcff"], 1, "malformed"),
+        (["show", "\udcff"], 1, "underrun list"),
     ],
 )
 def test_a_mistake_gets_its_remedy(daemon, arguments, status, words):

@@ -8,6 +8,7 @@ import msgspec
 from underrun import protocol
 from underrun.protocol import CHUNK, MESSAGE, ProtocolError
 from underrun.rates import Rate
+from underrun.text import without_lone_surrogates
 
 MAX_MESSAGE_BYTES = 16 * 1024
 FRAME_TIMEOUT_S = 10.0
@@ -84,6 +85,6 @@ class Wire:
 
 def decode(body: bytes, decoder: "msgspec.json.Decoder[Any]") -> Any:
     try:
-        return decoder.decode(body)
+        return decoder.decode(without_lone_surrogates(body))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ProtocolError(f"a malformed message: {error}") from None

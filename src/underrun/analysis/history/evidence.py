@@ -1,21 +1,16 @@
 """Reads a capture's recordings. A job wrote them, so nothing in them is taken on trust."""
 
-import gzip
-import zlib
 from pathlib import Path
-from typing import TypeVar
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from underrun import stored
 from underrun.errors import UnderrunError
 from underrun.protocol import STEP_COLUMNS
 from underrun.records.recording import Frame, Recording, Surroundings
-from underrun.text import printable, size
-
-T = TypeVar("T")
+from underrun.text import printable
 
 MAX_BYTES = 32 * 2**20
 """Uncompressed. A full recorder with the deepest stacks takes a third of this."""
@@ -29,12 +24,13 @@ _ROW = np.dtype([(name, "<f8") for name in STEP_COLUMNS])
 
 
 def read_surroundings(path: Path) -> Surroundings:
-    return _decode(path, Surroundings)
+    surroundings: Surroundings = stored.decode(path.name, path, Surroundings, MAX_BYTES)
+    return surroundings
 
 
 def read_recording(path: Path) -> Recording:
     """Its indices are in range, its numbers plausible, and its names short and printable."""
-    recording = _decode(path, Recording)
+    recording: Recording = stored.decode(path.name, path, Recording, MAX_BYTES)
     if flaw := _flaw(recording):
         raise UnderrunError(printable(f"{path.name} is damaged: {flaw}"))
     return replace(
@@ -52,25 +48,6 @@ def read_recording(path: Path) -> Recording:
 def rows(recording: Recording) -> NDArray[np.void]:
     """The steps, with a field for each of `STEP_COLUMNS`."""
     return np.frombuffer(recording.steps, _ROW)
-
-
-def _decode(path: Path, kind: type[T]) -> T:
-    try:
-        with gzip.open(path) as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"it is over the limit of {size(MAX_BYTES)} uncompressed")
-        return msgspec.json.decode(data, type=kind)
-    except (
-        OSError,
-        EOFError,
-        zlib.error,
-        ValueError,
-        RecursionError,
-        msgspec.DecodeError,
-    ) as error:
-        why = getattr(error, "strerror", None) or error
-        raise UnderrunError(_name(f"{path.name} cannot be read: {why}")) from error
 
 
 def _flaw(recording: Recording) -> str | None:
