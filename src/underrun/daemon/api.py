@@ -3,15 +3,17 @@
 import asyncio
 import re
 from collections import defaultdict
+from pathlib import Path
 
 from aiohttp import web
 
+from underrun import stored
 from underrun.daemon.alerts import Alerts
 from underrun.daemon.control import Control
 from underrun.daemon.state import State
 from underrun.errors import UnderrunError
 from underrun.rates import Rate
-from underrun.records.captures import Capture
+from underrun.records.captures import ANALYSIS_FILE, SURROUNDINGS_FILE, Capture
 from underrun.records.cluster import CaptureRequest, Outcome, reason_for
 from underrun.records.messages import CaptureOptions
 from underrun.web import alerts
@@ -50,6 +52,10 @@ class Api:
             path = await self._control.file(request.match_info["id"], request.match_info["name"])
         except UnderrunError as error:
             raise Refusal(404, str(error)) from None
+        try:
+            await asyncio.to_thread(_check, path)
+        except UnderrunError as error:
+            raise Refusal(410, f"{error}. {stored.RESTORE}.") from None
         # Given a type, aiohttp does not declare a `.gz` as an encoding, which clients would undo.
         return web.FileResponse(path, headers={"Content-Type": "application/octet-stream"})
 
@@ -82,6 +88,14 @@ class Api:
                 capture_id = self._alerts.capture(local, alarm, reason_for(alarm), CaptureOptions())
                 outcomes.append(Outcome(alarm.name, job_id, capture_id))
         return alerts.answer(outcomes)
+
+
+def _check(path: Path) -> None:
+    """A job's file is served whatever it holds, as a part of a trace is still of use."""
+    if path.name in (ANALYSIS_FILE, SURROUNDINGS_FILE):
+        stored.check(path.name, path)
+    with stored.explained(path.name):
+        path.open("rb").close()
 
 
 async def listed_captures(control: Control, request: web.Request) -> list[Capture]:

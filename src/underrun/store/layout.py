@@ -164,7 +164,10 @@ def _damaged(path: Path, cause: str) -> Capture:
         id=path.parent.name,
         trigger="manual",
         state="failed",
-        reason=printable(f"{path} is damaged ({cause}). The files beside it are untouched."),
+        reason=printable(
+            f"{path} is damaged ({cause}). The files beside it are untouched, "
+            f"and `underrun analyze {path.parent}` reads their traces."
+        ),
         created_at=created_at,
         job=Job(id="unknown", kind="process", owner="unknown"),
         pids=(),
