@@ -6,6 +6,10 @@ class UnderrunError(Exception):
 
     exit_status = 1
 
+    def __init__(self, message: str) -> None:
+        # It travels in JSON and in records, and a path in it may have bytes that are not UTF-8.
+        super().__init__(message.encode(errors="replace").decode())
+
 
 class UsageError(UnderrunError):
     """The command line or the settings are wrong."""

@@ -34,9 +34,9 @@ class Control:
         return Status(
             version=__version__,
             node=socket.gethostname(),
-            socket=str(state.settings.socket),
+            socket=printable(str(state.settings.socket)),
             listen=state.listen,
-            data_dir=str(state.settings.data_dir),
+            data_dir=printable(str(state.settings.data_dir)),
             administrator=self._asker.administrator,
             paused=node.nvml.paused,
             driver_version=node.nvml.driver_version,

@@ -4,12 +4,14 @@ import functools
 import pwd
 import re
 
+from underrun.text import printable
+
 
 @functools.lru_cache(maxsize=4096)
 def user_name(uid: int) -> str:
     """May block on a directory service."""
     try:
-        return pwd.getpwuid(uid).pw_name
+        return printable(pwd.getpwuid(uid).pw_name)
     except (KeyError, OverflowError):
         return f"uid{uid}"
 
