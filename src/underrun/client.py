@@ -15,6 +15,10 @@ TIMEOUT_S = 30.0
 T = TypeVar("T")
 
 
+class NoAnswer(UnderrunError):
+    """The daemon could not be asked, which says nothing of what was asked for."""
+
+
 def ask(socket: Path | None, command: Command, answer: type[T]) -> T:
     return msgspec.json.decode(b"".join(stream(socket, command)), type=answer)
 
@@ -24,7 +28,7 @@ def stream(socket: Path | None, command: Command) -> Iterator[bytes]:
     try:
         connection = protocol.Connection(str(path), TIMEOUT_S)
     except OSError as error:
-        raise UnderrunError(
+        raise NoAnswer(
             f"No daemon answers at {path} ({error.strerror or error}). "
             "Start one with `underrun serve`, or name its socket with --socket."
         ) from error
@@ -35,7 +39,7 @@ def stream(socket: Path | None, command: Command) -> Iterator[bytes]:
         while isinstance(frame := connection.receive(), bytes):
             yield frame
     except (OSError, protocol.ProtocolError) as error:
-        raise UnderrunError(
+        raise NoAnswer(
             f"The daemon at {path} stopped answering ({error}). See its log, and try again."
         ) from error
     finally:

@@ -6,6 +6,7 @@ import sys
 import click
 
 from underrun import __version__
+from underrun.cli import output
 from underrun.errors import UnderrunError
 
 COMMANDS = (
@@ -33,6 +34,7 @@ def group() -> None:
 
 def main() -> None:
     """The one place where errors become exit statuses."""
+    output.replace_what_cannot_be_encoded()
     try:
         group(prog_name="underrun")
     except UnderrunError as error:

@@ -29,14 +29,12 @@ def command(paths: tuple[Path, ...], html: Path | None, as_json: bool) -> None:
     if html and html.resolve() in {path.resolve() for path in paths}:
         raise click.UsageError("--html names a trace to analyse. Choose another file.")
     analysis = analyze_with_progress(paths)
-    try:
-        if as_json:
-            print_json(without_timelines(analysis))
-        else:
-            print_analysis(analysis, console())
-    finally:  # Also when the output's reader has left, as `head` does.
-        if html:
-            write_report(html, analysis, ", ".join(path.resolve().name for path in paths[:3]))
+    if as_json:
+        print_json(without_timelines(analysis))
+    else:
+        print_analysis(analysis, console())
+    if html:
+        write_report(html, analysis, ", ".join(path.resolve().name for path in paths[:3]))
 
 
 def analyze_with_progress(paths: Sequence[Path]) -> Analysis:

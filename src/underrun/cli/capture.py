@@ -79,7 +79,7 @@ def command(
     if [pid is not None, job is not None, gpu is not None, everything].count(True) != 1:
         raise click.UsageError("Choose one of --pid, --job, --gpu and --all.")
     options = CaptureOptions(steps, _seconds(duration), stacks, shapes, memory, flops)
-    target = Target(pid, job, gpu)
+    target = Target(pid, job and printable(job), gpu and printable(gpu))
     if [gateway, hosts, socket].count(None) < 2:
         raise click.UsageError("Choose one of --gateway, --hosts and --socket.")
     if job is not None and hosts is None and socket is None:

@@ -1,6 +1,7 @@
 """What several commands share."""
 
-import gzip
+import io
+import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,7 +9,8 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
-from underrun import client
+from underrun import client, stored
+from underrun.cli import output
 from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis
 from underrun.records.captures import ANALYSIS_FILE, Capture
@@ -24,8 +26,17 @@ socket_option = click.option(
     help="The daemon's socket. Default: UNDERRUN_SOCKET, else the system's, else your own.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _with_a_report(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
+    if path:
+        output.outlive_the_reader()
+    return path
+
+
 html_option = click.option(
     "--html",
+    callback=_with_a_report,
     type=click.Path(dir_okay=False, path_type=Path),
     help="Also write a report that opens offline to this file.",
 )
@@ -39,22 +50,34 @@ def console() -> "Console":
 
 
 def print_json(value: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+    """Always UTF-8. A path's byte that is not UTF-8 is escaped, so that Python gets it back."""
+    text = json.dumps(msgspec.to_builtins(value), indent=2, ensure_ascii=False)
+    click.echo(text.encode(errors="backslashreplace"))
 
 
-def fetch_analysis(socket: Path | None, capture_id: str) -> Analysis:
-    stored = b"".join(client.stream(socket, GetFile(capture_id, ANALYSIS_FILE)))
-    analysis: Analysis = msgspec.json.decode(gzip.decompress(stored), type=Analysis)
+def fetch_analysis(socket: Path | None, capture: Capture) -> Analysis:
+    try:
+        data = b"".join(client.stream(socket, GetFile(capture.id, ANALYSIS_FILE)))
+        analysis: Analysis = stored.decode(ANALYSIS_FILE, io.BytesIO(data), Analysis)
+    except UnderrunError as error:
+        if capture.state != "done" or isinstance(error, client.NoAnswer):
+            raise
+        raise UnderrunError(stored.analysis_lost(capture, error)) from error
     return analysis
 
 
 def write_report(
-    path: Path, analysis: Analysis | None, title: str, capture: Capture | None = None
+    path: Path,
+    analysis: Analysis | None,
+    title: str,
+    capture: Capture | None = None,
+    problem: str | None = None,
 ) -> None:
     from underrun.report.html import render  # Jinja is slow to import, and most runs need none.
 
+    page = render(analysis, title=printable(title), capture=capture, problem=problem)
     try:
-        path.write_text(render(analysis, title=printable(title), capture=capture), encoding="utf-8")
+        path.write_text(page, encoding="utf-8")
     except OSError as error:
         message = f"{path} cannot be written: {error.strerror}. Choose another place for --html."
         raise UnderrunError(printable(message)) from error

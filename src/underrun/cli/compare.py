@@ -5,10 +5,13 @@ from pathlib import Path
 
 import click
 
+from underrun import client
 from underrun.analysis import compare
 from underrun.cli.analyze import analyze_with_progress
 from underrun.cli.common import console, fetch_analysis, json_option, print_json, socket_option
 from underrun.records.analysis import Analysis
+from underrun.records.captures import Capture
+from underrun.records.messages import GetCapture
 from underrun.report.terminal import print_comparison
 
 
@@ -32,4 +35,4 @@ def command(before: str, after: str, socket: Path | None, as_json: bool) -> None
 def _load(name: str, socket: Path | None) -> Analysis:
     if os.path.exists(name) or os.sep in name or "." in name:
         return analyze_with_progress([Path(name)])
-    return fetch_analysis(socket, name)
+    return fetch_analysis(socket, client.ask(socket, GetCapture(name), Capture))

@@ -59,7 +59,7 @@ def command(html: Path | None) -> None:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
         demo = stack.enter_context(_Demo(directory, screen))
         capture = demo.play()
-        analysis = common.fetch_analysis(demo.socket, capture.id)
+        analysis = common.fetch_analysis(demo.socket, capture)
     screen.print()
     print_capture(capture, screen, analysis)
     if html:
@@ -107,7 +107,7 @@ class _Demo(contextlib.ExitStack):
         while not (found := condition()):
             late = time.monotonic() - self._began > TIMEOUT_S
             if late or any(child.poll() is not None for child in self._children):
-                log = (self._directory / "log").read_text()[-2000:]
+                log = (self._directory / "log").read_text(errors="replace")[-2000:]
                 raise UnderrunError(f"The demo did not get to its end. Its log ends:\n{log}")
             if self._live.is_started:
                 view = Group("", status_view(self._status()), "", self._metrics())

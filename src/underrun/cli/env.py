@@ -23,7 +23,7 @@ def command(socket: Path | None, as_json: bool) -> None:
         print_json(variables(socket))
     else:
         for name, value in variables(socket).items():
-            click.echo(f"export {name}={shlex.quote(value)}")
+            click.echo(os.fsencode(f"export {name}={shlex.quote(value)}"))
 
 
 def variables(socket: Path | None) -> dict[str, str]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from underrun import client
+from underrun import client, stored
 from underrun.cli.common import json_option, print_json, socket_option
 from underrun.errors import UnderrunError
 from underrun.records.captures import Capture
@@ -37,26 +37,36 @@ def command(capture_id: str, directory: Path, socket: Path | None, as_json: bool
             f"Capture {capture.id} holds no trace ({printable(why or capture.reason)}). "
             f"`underrun show {capture.id}` shows what it has."
         )
-    # The id keeps two captures of one process from overwriting each other.
-    paths = [directory / f"{capture.id}-{Path(name).name}" for name in names]
-    for name, path in zip(names, paths, strict=True):
-        _download(socket, GetFile(capture.id, name), path)
+    paths, flaws = [], []
+    for name in names:
+        # The id keeps two captures of one process from overwriting each other.
+        path = directory / f"{capture.id}-{Path(name).name}"
+        try:
+            _download(socket, GetFile(capture.id, name), path)
+            paths.append(str(path))
+            if path.suffix == ".gz":  # One that fails is kept, as its beginning may be of use.
+                stored.check(name, path)
+        except client.NoAnswer:
+            raise
+        except UnderrunError as error:
+            flaws.append(f"In capture {capture.id}, {str(error).rstrip('.')}. {stored.RESTORE}.")
+        except OSError as error:
+            message = f"{path} cannot be written: {error.strerror}. Choose another directory."
+            raise UnderrunError(printable(message)) from error
     if as_json:
-        print_json([str(path) for path in paths])
-    else:
-        click.echo("\n".join(printable(str(path)) for path in paths))
+        print_json(paths)
+    elif paths:
+        click.echo("\n".join(map(printable, paths)))
+    if flaws:
+        raise UnderrunError("\n".join(flaws))
 
 
 def _download(socket: Path | None, file: GetFile, path: Path) -> None:
     partial = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as output:
-                output.writelines(client.stream(socket, file))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        message = f"{path} cannot be written: {error.strerror}. Choose another directory."
-        raise UnderrunError(printable(message)) from error
+        with partial.open("wb") as output:
+            output.writelines(client.stream(socket, file))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -6,6 +6,7 @@ import click
 
 from underrun import client
 from underrun.cli import common
+from underrun.errors import UnderrunError
 from underrun.records.captures import Capture
 from underrun.records.messages import GetCapture
 from underrun.report.captures import print_capture
@@ -19,11 +20,17 @@ from underrun.report.captures import print_capture
 def command(capture_id: str, html: Path | None, socket: Path | None, as_json: bool) -> None:
     """Show a capture's verdict and evidence. The end of its ID is enough."""
     capture = client.ask(socket, GetCapture(capture_id), Capture)
-    wanted = capture.state == "done" and (html or not as_json)
-    analysis = common.fetch_analysis(socket, capture.id) if wanted else None
+    analysis, problem = None, None
+    if capture.state == "done" and (html or not as_json):
+        try:
+            analysis = common.fetch_analysis(socket, capture)
+        except UnderrunError as error:  # The capture's own record still has the verdict.
+            problem = str(error)
     if as_json:
         common.print_json(capture)
     else:
         print_capture(capture, common.console(), analysis)
     if html:
-        common.write_report(html, analysis, f"Capture {capture.id}", capture)
+        common.write_report(html, analysis, f"Capture {capture.id}", capture, problem)
+    if problem:
+        raise UnderrunError(problem)

@@ -1,12 +1,13 @@
 """The child that draws a report, from the capture's record on stdin and its analysis, if any."""
 
-import gzip
 import sys
 from pathlib import Path
 
 import msgspec
 
+from underrun import stored
 from underrun.daemon.examine import confine
+from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis
 from underrun.records.captures import Capture
 from underrun.report.html import render
@@ -16,9 +17,13 @@ def main(path: Path | None) -> None:
     confine()
     capture = msgspec.json.decode(sys.stdin.buffer.read(), type=Capture)
     analysis: Analysis | None = None
-    if path:
-        analysis = msgspec.json.decode(gzip.decompress(path.read_bytes()), type=Analysis)
-    page = render(analysis, title=f"Capture {capture.id}", capture=capture)
+    problem = None
+    try:
+        if path:
+            analysis = stored.decode(path.name, path, Analysis)
+    except UnderrunError as error:
+        problem = stored.analysis_lost(capture, error)
+    page = render(analysis, title=f"Capture {capture.id}", capture=capture, problem=problem)
     sys.stdout.buffer.write(page.encode())
 
 

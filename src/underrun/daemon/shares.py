@@ -11,6 +11,7 @@ import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
+from underrun import stored
 from underrun.daemon import orders
 from underrun.daemon.alerts import Alerts
 from underrun.daemon.api import named_capture
@@ -21,7 +22,7 @@ from underrun.daemon.registry import LocalJob
 from underrun.daemon.state import State
 from underrun.daemon.webhook import Webhook
 from underrun.errors import UnderrunError
-from underrun.records.captures import ANALYSIS_FILE, Capture
+from underrun.records.captures import ANALYSIS_FILE, Capture, Verdict
 from underrun.records.cluster import (
     JOINING_FILE,
     POLL_S,
@@ -39,6 +40,12 @@ from underrun.web.server import Refusal, json_response, read_chunk, read_json
 MAX_JOINING_BYTES = 256 * 2**20
 JOINING_TIMEOUT_S = 120.0
 _Fields = dict[str, msgspec.Raw]
+
+
+class _Judged(msgspec.Struct):
+    """Enough of an `Analysis` to tell it from other JSON."""
+
+    verdict: Verdict
 
 
 class Shares:
@@ -162,13 +169,16 @@ class Shares:
 def _summarize(capture: Capture, path: Path) -> bytes:
     """A gzipped `Summary`. Fields are passed on undecoded, which costs the daemon no memory."""
     try:
-        analysis = _without_timelines(gzip.decompress(path.read_bytes()))
-    except (OSError, EOFError, ValueError) as error:
-        raise UnderrunError(f"its analysis cannot be read: {error}") from error
+        whole = stored.decode(path.name, path, msgspec.Raw)
+        with stored.explained(path.name):
+            msgspec.json.decode(whole, type=_Judged)
+            analysis = _without_timelines(whole)
+    except UnderrunError as error:
+        raise Refusal(410, stored.analysis_lost(capture, error)) from None
     return gzip.compress(msgspec.json.encode({"capture": capture, "analysis": analysis}))
 
 
-def _without_timelines(analysis: bytes | msgspec.Raw) -> dict[str, object]:
+def _without_timelines(analysis: msgspec.Raw) -> dict[str, object]:
     fields = msgspec.json.decode(analysis, type=_Fields)
     fields.pop("timeline", None)
     if "ranks" not in fields:

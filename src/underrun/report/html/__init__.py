@@ -16,8 +16,17 @@ from underrun.report import digest, history, wording
 from underrun.report.html import charts, views
 
 
-def render(analysis: Analysis | None, *, title: str, capture: Capture | None = None) -> str:
-    """A capture's own verdict wins over its traces'. Without traces, `analysis` is `None`."""
+def render(
+    analysis: Analysis | None,
+    *,
+    title: str,
+    capture: Capture | None = None,
+    problem: str | None = None,
+) -> str:
+    """A capture's own verdict wins over its traces'. Without traces, `analysis` is `None`.
+
+    `problem` says why an analysis that should be there is not.
+    """
     verdict = (capture and capture.verdict) or (analysis and analysis.verdict)
     script = _static("timeline.js") + _static("page.js")
     return (
@@ -27,6 +36,7 @@ def render(analysis: Analysis | None, *, title: str, capture: Capture | None = N
             title=title,
             capture=capture,
             verdict=verdict,
+            warnings=[problem] if problem else digest.warnings(analysis) if analysis else [],
             analysis=analysis,
             job=analysis if isinstance(analysis, JobAnalysis) else None,
             panels=views.panels(analysis) if analysis else [],
