@@ -49,6 +49,11 @@ class Alerts:
             return f"this alert has its capture, {self._captured[names[0]]}"
         return self._state.episodes.holds_back(local, "alert")
 
+    def captured(self, local: LocalJob) -> dict[str, str]:
+        """The job's captures, by the keys of their alerts."""
+        end = f" {local.job.id}"
+        return {n.removesuffix(end): id_ for n, id_ in self._captured.items() if n.endswith(end)}
+
     def capture(self, local: LocalJob, alarm: Alarm, reason: str, options: CaptureOptions) -> str:
         """Ask `holds_back` first."""
         capture_id = self._state.episodes.capture(local, "alert", reason, options)
