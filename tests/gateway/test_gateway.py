@@ -1,5 +1,7 @@
 """The gateway's settings, and whom it contacts, against servers that answer as told."""
 
+import json
+import math
 import re
 import signal
 from pathlib import Path
@@ -11,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import free_port
 
-from underrun.gateway.job import agree
+from underrun.gateway.steps import agree
 from underrun.records.cluster import Share
 from underrun.settings import hosts
 from underrun.settings.gateway import Daemons, GatewaySettings
@@ -128,7 +130,64 @@ def test_the_agreed_step_allows_for_the_delay_unless_ranks_count_apart():
     def shares(*steps, step_s=0.1):
         return [Share("job", "node", start_step=step, step_s=step_s) for step in steps]
 
-    assert agree(shares(100, 104, None), late_s=3) == 134
-    assert agree(shares(10, 11, step_s=60), late_s=3) == 12
-    assert agree(shares(100, 90_000), late_s=0) is None
-    assert agree(shares(None), late_s=0) is None
+    assert agree(shares(100, 104, None), late_s=3) == [134, 134, None]
+    assert agree(shares(10, 11, step_s=60), late_s=3) == [12, 12]
+    assert agree(shares(100, 90_000, 90_001), late_s=0) == [None, 90_001, 90_001]
+    assert agree(shares(None), late_s=0) == [None]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.none() | st.integers(), st.none() | st.floats(), st.floats(0, 100))
+def test_no_node_makes_the_others_wait_long(start_step, step_s, late_s):
+    healthy = [Share("job", "node", start_step=step, step_s=0.1) for step in (100, 104)]
+    odd = Share("job", "odd", start_step=start_step, step_s=step_s)
+    one, other, own = agree([*healthy, odd], late_s)
+    assert one == other and 104 <= one <= 101 + (late_s + 30) / 0.1
+    assert own in (None, one)
+
+
+def node(**share):
+    """A daemon that has job 7, takes its order, and then fails."""
+    answers = {"survey": (200, [{"job_id": "7", "node": "n", **share}]), "order": (202, "id")}
+    return Stub(lambda path: answers.get(path.rpartition("/")[2], (409, {"error": "it failed"})))
+
+
+def requests_to(stub, route):
+    return [json.loads(request.body) for request in stub.requests if request.path.endswith(route)]
+
+
+def test_each_host_is_surveyed_once_for_a_batch(tmp_path):
+    others = [{label: f"other-{n}"} for n in range(300) for label in ("job_id", "uuid")]
+    with (
+        node(gpus=["GPU-1"]) as holder,
+        Stub(lambda _: (200, [])) as idle,
+        Gateway(tmp_path, {"hosts": [holder.address, idle.address], "timeout": "30s"}) as gateway,
+    ):
+        answer = call(f"{gateway.url}/api/v1/alerts", firing(*others, {"uuid": "GPU-1"}))
+    assert [o["job_id"] for o in answer.json["outcomes"] if o["capture_id"]] == ["7"]
+    assert [len(requests_to(stub, "survey")) for stub in (holder, idle)] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "absurd",
+    [
+        {"start_step": 100, "step_s": 5e-324},
+        {"start_step": 100, "step_s": 1e-5},
+        {"start_step": 10**12, "step_s": 1e-12},
+        {"start_step": 10**30, "step_s": -1},
+        {"start_step": -5, "step_s": 1e308},
+        {"start_step": 100, "step_s": math.nan},
+    ],
+    ids=str,
+)
+def test_a_node_s_absurd_pace_leaves_the_others_their_common_step(absurd, tmp_path):
+    with (
+        node(ranks=[0], **absurd) as odd,
+        node(ranks=[1], start_step=100, step_s=0.5) as one,
+        node(ranks=[2], start_step=101, step_s=0.5) as other,
+        Gateway(tmp_path, {"hosts": [odd.url, one.url, other.url], "timeout": "30s"}) as gateway,
+    ):
+        answer = call(f"{gateway.url}/api/v1/alerts", firing({"job_id": "7"}))
+    assert answer.status == 200 and answer.json["outcomes"][0]["capture_id"]
+    (step,) = {requests_to(stub, "order")[0]["options"]["start_step"] for stub in (one, other)}
+    assert 101 < step <= 170

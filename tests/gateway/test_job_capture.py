@@ -136,3 +136,35 @@ def test_a_job_on_one_node_keeps_its_own_capture_over_mutual_tls(tmp_path):
         with Gateway(tmp_path / "b", {**daemons, "ca_file": server["cert_file"]}) as gateway:
             assert call(f"{gateway.url}/api/v1/captures", request).json == daemon.captures("done")
         assert len(daemon.captures()) == 1
+
+
+def test_one_real_job_among_a_thousand_alerts_is_captured_once(cluster, tmp_path):
+    gone = [{"job_id": f"gone-{number}"} for number in range(999)]
+    body = firing(*gone, {"job_id": cluster.job_id}, starts_at="2026-02-02T00:00:00Z")
+    before = len(cluster.joined())
+    with Gateway(tmp_path, {"hosts": cluster.urls, "timeout": "30s"}) as gateway:
+
+        def post(body):
+            answer = call(f"{gateway.url}/api/v1/alerts", body)
+            assert answer.status == 200
+            return next(o for o in answer.json["outcomes"] if o["job_id"] == cluster.job_id)
+
+        assert post(body)["capture_id"]
+        wait_until(lambda: len(cluster.joined()) > before, "the job's capture")
+        assert len(cluster.joined()[0]["processes"]) == 2
+        assert "this alert has its capture" in post(body)["reason"]
+        # An alert that only the last node has had holds back the first too.
+        body = firing({"job_id": cluster.job_id}, starts_at="2026-03-03T00:00:00Z")
+        (own,) = call(f"{cluster.urls[1]}/api/v1/alerts", body).json["outcomes"]
+        assert f"this alert has its capture, {own['capture_id']}" in post(body)["reason"]
+        wait_until(lambda: not cluster.daemons[1].captures("recording"), "its capture")
+
+
+def test_a_daemon_does_not_wait_for_a_step_that_is_out_of_reach(cluster):
+    daemon = cluster.daemons[0]
+    order = {"job_id": cluster.job_id, "options": {"start_step": 10**12}}
+    capture_id = call(f"{daemon.url}/api/v1/shares/order", order).json
+    wait_until(
+        lambda: not daemon.captures("recording") and daemon.captures()[0]["id"] == capture_id
+    )
+    assert daemon.captures()[0]["processes"][0]["steps"]

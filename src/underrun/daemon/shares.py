@@ -33,12 +33,14 @@ from underrun.records.cluster import (
     Survey,
     reason_for,
 )
-from underrun.records.messages import Target
+from underrun.records.messages import CaptureOptions, Target
 from underrun.text import counted
 from underrun.web.server import Refusal, json_response, read_chunk, read_json
 
 MAX_JOINING_BYTES = 256 * 2**20
 JOINING_TIMEOUT_S = 120.0
+MAX_LEAD_S, MAX_LEAD_STEPS = 120.0, 10
+"""An ordered start step that is further ahead than both would only keep the job waiting."""
 _Fields = dict[str, msgspec.Raw]
 
 
@@ -77,8 +79,9 @@ class Shares:
             ranks=tuple(sorted(p.report.rank for p in processes if p.report.rank is not None)),
             gpus=tuple(uuids.union(*((gpu.uuid, str(gpu.index)) for gpu in gpus))),
             held=self._holds_back(local, survey.alarm),
+            alerted=self._alerts.captured(local) if survey.alarm else {},
         )
-        step_s = min(filter(None, (process.usual_step_s for process in processes)), default=0)
+        step_s = _step_s(local)
         if step_s <= 0 or any((process.report.world_size or 1) == 1 for process in processes):
             return share
         chosen = options.steps is not None or options.duration_s is not None
@@ -99,11 +102,12 @@ class Shares:
         reason = reason_for(order.alarm)
         if order.nodes > 1:
             reason += f"; this is one of the job's {counted(order.nodes, 'node')}"
+        options = _within_reach(order.options, local)
         if order.alarm:
-            capture_id = self._alerts.capture(local, order.alarm, reason, order.options)
+            capture_id = self._alerts.capture(local, order.alarm, reason, options)
         else:
             start = self._state.captures.start
-            capture_id = start(local, local.processes, "manual", reason, order.options)
+            capture_id = start(local, local.processes, "manual", reason, options)
         if order.nodes > 1:
             self._webhook.parts.add(capture_id)
         return json_response(capture_id, 202)
@@ -164,6 +168,18 @@ class Shares:
         if local := self._state.registry.jobs.get(conclusion.job_id):
             local.explain(conclusion.cause)
         return web.Response(status=204)
+
+
+def _step_s(local: LocalJob) -> float:
+    """Of its fastest process, or 0 while that is unknown."""
+    return min(filter(None, (process.usual_step_s for process in local.processes)), default=0)
+
+
+def _within_reach(options: CaptureOptions, local: LocalJob) -> CaptureOptions:
+    lead = (options.start_step or 0) - max(process.progress.steps for process in local.processes)
+    if lead <= MAX_LEAD_STEPS or 0 < lead * _step_s(local) <= MAX_LEAD_S:
+        return options
+    return replace(options, start_step=None)
 
 
 def _summarize(capture: Capture, path: Path) -> bytes:

@@ -6,6 +6,7 @@ series says merely chooses among them.
 
 import asyncio
 import logging
+from functools import cached_property
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
@@ -63,19 +64,25 @@ class Directory:
         self._reading = asyncio.Lock()
         self._down: Failure | None = None
 
-    async def locate(self, target: Target, instance: str | None = None) -> list[str]:
+    async def locate(self, target: Target, instance: str | None = None) -> tuple[str, ...]:
         """The daemons' URLs. Where Prometheus cannot say, those of the settings."""
         daemons = self._settings.daemons
         if self._settings.prometheus.url and not self._down:
             try:
                 if found := await self._ask_prometheus(target, instance):
-                    return found
+                    return tuple(found)
             except Failure as failure:
                 log.warning("Prometheus: %s", failure)
                 self._down = failure
         if self._down and not daemons.hosts:
             raise Refusal(503, f"Prometheus: {self._down}. Check prometheus.url.")
-        return [url for url in daemons.urls if instance in (None, urlsplit(url).netloc)]
+        return self._listed.get(instance, ())
+
+    @cached_property
+    def _listed(self) -> dict[str | None, tuple[str, ...]]:
+        """The URLs of the settings: each under its `instance` label, and all under `None`."""
+        urls = self._settings.daemons.urls
+        return {None: tuple(urls), **{urlsplit(url).netloc: (url,) for url in urls}}
 
     async def _ask_prometheus(self, target: Target, instance: str | None) -> list[str]:
         question = query(target, instance=instance, job=self._settings.prometheus.job)

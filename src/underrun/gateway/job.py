@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -12,6 +11,8 @@ import msgspec
 from msgspec.structs import replace
 
 from underrun.gateway.link import Failure, Link
+from underrun.gateway.steps import agree
+from underrun.gateway.survey import Findings
 from underrun.records.captures import Capture, CapturedNode
 from underrun.records.cluster import (
     POLL_S,
@@ -20,7 +21,6 @@ from underrun.records.cluster import (
     Joining,
     Order,
     Share,
-    Survey,
     describe,
 )
 from underrun.records.messages import CaptureOptions
@@ -31,8 +31,6 @@ MAX_WAIT_S = 3600.0
 """For a node's capture. Its daemon gives up far sooner, unless steps take many minutes."""
 JOINING_S = 420.0
 ATTEMPTS = 3
-MAX_SPREAD_S, MAX_SPREAD_STEPS = 30.0, 3
-"""Nodes further apart than both count their steps differently, and would wait in vain."""
 
 
 @dataclass
@@ -65,32 +63,29 @@ class JobCapture:
         self._link, self._options, self._alarm = link, options, alarm
         self._nodes: list[_Node] = []
         """Those that hold the job, lowest rank first, then those that did not say."""
-        self._slowest_s = 0.0
 
-    async def start(self, urls: Sequence[str]) -> str:
+    async def start(self, findings: Findings) -> str:
         """Returns once every node has its order, with the id of the first one's capture."""
-        began = time.monotonic()
-        surveyed = await asyncio.gather(*map(self._survey, urls))
-        self._nodes = sorted(
-            (node for node in surveyed if node.share or node.note),
-            key=lambda node: (not node.share, min(node.ranks, default=math.inf), node.url),
+        holders = sorted(
+            findings.by_job.get(self.job_id, ()),
+            key=lambda holder: (min(holder[1].ranks, default=math.inf), holder[0].url),
         )
-        shares = [node.share for node in self._nodes if node.share]
-        if not shares:
-            raise self._nothing_found(len(urls))
-        if held := next((share for share in shares if share.held), None):
-            raise Refusal(409, printable(f"On {held.node}, {held.held}."))
+        if not holders:
+            raise self._nothing_found(findings)
+        answers, shares = zip(*holders, strict=True)
+        for share in shares:
+            if held := self._held_back(share):
+                raise Refusal(409, printable(f"On {share.node}, {held}."))
+        self._nodes = [_Node(answer.url, share) for answer, share in holders]
+        self._nodes += [_Node(answer.url, note=answer.failure) for answer in findings.failed]
         # The two rounds of orders are still to come.
-        late_s = time.monotonic() - began + 2 * self._slowest_s
-        options = replace(
-            self._options, start_step=self._options.start_step or agree(shares, late_s)
-        )
-        order = Order(self.job_id, options, self._alarm, len(self._nodes))
-        first, *rest = self._nodes[: len(shares)]
+        late_s = time.monotonic() - min(answer.asked_at for answer in answers)
+        late_s += 2 * max(answer.took_s for answer in answers)
+        first, *rest = zip(self._nodes, agree(shares, late_s), strict=False)
         # The first node goes alone, so that of two gateways with one alert only one goes on.
-        if await self._order(first, order) == 409:
-            raise Refusal(409, printable(f"On {shares[0].node}, {first.note}."))
-        await asyncio.gather(*(self._order(node, order) for node in rest))
+        if await self._order(*first) == 409:
+            raise Refusal(409, printable(f"On {shares[0].node}, {self._nodes[0].note}."))
+        await asyncio.gather(*(self._order(node, step) for node, step in rest))
         if started := next((node.capture_id for node in self._nodes if node.capture_id), None):
             return started
         raise self._nothing_given()
@@ -112,21 +107,16 @@ class JobCapture:
             await asyncio.gather(*told, return_exceptions=True)  # It only labels idle time.
         return capture
 
-    async def _survey(self, url: str) -> _Node:
-        node, asked_at = _Node(url), time.monotonic()
-        survey = Survey(self.job_id, self._options, self._alarm)
-        try:
-            shares = await self._link.ask(node.route("shares/survey"), list[Share], survey)
-        except Failure as failure:
-            node.note = str(failure)
-        else:
-            if shares:
-                node.share = shares[0]
-                self._slowest_s = max(self._slowest_s, time.monotonic() - asked_at)
-        return node
+    def _held_back(self, share: Share) -> str | None:
+        keys = self._alarm.keys if self._alarm else ()
+        if keys and all(key in share.alerted for key in keys):
+            return f"this alert has its capture, {share.alerted[keys[0]]}"
+        return share.held
 
-    async def _order(self, node: _Node, order: Order) -> int | None:
+    async def _order(self, node: _Node, step: int | None) -> int | None:
         """Returns the status of a refusal."""
+        options = replace(self._options, start_step=self._options.start_step or step)
+        order = Order(self.job_id, options, self._alarm, len(self._nodes))
         try:
             node.capture_id = await self._link.ask(node.route("shares/order"), str, order, POLL_S)
         except Failure as failure:
@@ -172,11 +162,11 @@ class JobCapture:
         failures = describe([node.record() for node in heard[:ATTEMPTS]])
         raise Refusal(502, f"Each node has its capture, but none could join them: {failures}.")
 
-    def _nothing_found(self, asked: int) -> Refusal:
-        job = printable(self.job_id)
-        if self._nodes:
-            silent = describe([node.record() for node in self._nodes])
-            status = 502 if len(self._nodes) == asked else 404
+    def _nothing_found(self, findings: Findings) -> Refusal:
+        job, asked = printable(self.job_id), findings.asked
+        if findings.failed:
+            silent = describe([CapturedNode(one.url, note=one.failure) for one in findings.failed])
+            status = 502 if len(findings.failed) == asked else 404
             return Refusal(status, f"Job {job} was not found. Not heard from: {silent}.")
         return Refusal(
             404,
@@ -187,16 +177,3 @@ class JobCapture:
     def _nothing_given(self) -> Refusal:
         nodes = describe([node.record() for node in self._nodes])
         return Refusal(502, f"No node captured job {printable(self.job_id)}: {nodes}.")
-
-
-def agree(shares: Sequence[Share], late_s: float) -> int | None:
-    """A step that every rank can begin with, if its order arrives `late_s` after the survey."""
-    paced = [
-        (share.start_step, share.step_s) for share in shares if share.start_step and share.step_s
-    ]
-    if not paced:
-        return None
-    steps, step_s = [step for step, _ in paced], min(step_s for _, step_s in paced)
-    if max(steps) - min(steps) > max(MAX_SPREAD_S / step_s, MAX_SPREAD_STEPS):
-        return None
-    return max(steps) + math.ceil(late_s / step_s)

@@ -3,6 +3,7 @@
 from underrun.errors import UnderrunError
 from underrun.gateway.job import JOINING_S, MAX_WAIT_S, JobCapture
 from underrun.gateway.link import Failure, Link
+from underrun.gateway.survey import Surveys
 from underrun.records.captures import Capture
 from underrun.records.cluster import CaptureRequest
 from underrun.records.messages import CaptureOptions
@@ -12,7 +13,7 @@ from underrun.settings.gateway import Daemons
 async def on_hosts(daemons: Daemons, job_id: str, options: CaptureOptions) -> list[Capture]:
     async with Link.to(daemons) as link:
         job = JobCapture(link, job_id, options)
-        await job.start(daemons.urls)
+        await job.start(await Surveys(link, options).of(tuple(daemons.urls)))
         return [await job.finish()]
 
 

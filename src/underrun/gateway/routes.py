@@ -8,9 +8,10 @@ from aiohttp import web
 
 from underrun.gateway.directory import Directory, is_index
 from underrun.gateway.job import JobCapture
-from underrun.gateway.link import Failure, Link
+from underrun.gateway.link import Link
+from underrun.gateway.survey import Findings, Surveys
 from underrun.records.captures import Capture
-from underrun.records.cluster import CaptureRequest, Outcome, Share, Survey
+from underrun.records.cluster import CaptureRequest, Outcome
 from underrun.records.messages import CaptureOptions, Target
 from underrun.settings.gateway import GatewaySettings
 from underrun.text import printable
@@ -29,30 +30,29 @@ MAX_UNDER_WAY = 256
 class Lookup:
     """Serves one request, during which each daemon is asked for its jobs once."""
 
-    def __init__(self, directory: Directory, daemons: Link) -> None:
-        self.directory, self._daemons = directory, daemons
-        self._shares: dict[str, asyncio.Task[list[Share]]] = {}
+    def __init__(self, directory: Directory, surveys: Surveys) -> None:
+        self._directory, self._surveys = directory, surveys
 
     async def jobs(self, target: Target, instance: str | None = None) -> list[str]:
         """Their ids. Raises `Refusal` if there are none."""
         if target.job is not None:
             return [target.job]
-        urls = await self.directory.locate(target, instance)
+        urls = await self._directory.locate(target, instance)
         if is_index(target) and len(urls) > 1:
             raise Refusal(400, f"Many nodes have a GPU {target.gpu}. Name it by its UUID.")
-        answers = await asyncio.gather(*map(self.shares, urls), return_exceptions=True)
-        shares = [share for answer in answers if isinstance(answer, list) for share in answer]
-        if found := [share.job_id for share in shares if target.gpu in share.gpus]:
+        findings = await self._surveys.of(urls)
+        if found := findings.jobs_by_gpu.get(target.gpu or ""):
             return found
-        if answers and all(isinstance(answer, Failure) for answer in answers):
-            raise Refusal(502, f"{urls[0]}: {answers[0]}.")
+        if urls and len(findings.failed) == len(urls):
+            raise Refusal(502, f"{urls[0]}: {findings.failed[0].failure}.")
         raise Refusal(404, printable(f"No registered process was found on GPU {target.gpu}."))
 
-    def shares(self, url: str) -> "asyncio.Task[list[Share]]":
-        if url not in self._shares:
-            survey = self._daemons.ask(f"{url}/api/v1/shares/survey", list[Share], Survey())
-            self._shares[url] = asyncio.create_task(survey)
-        return self._shares[url]
+    async def findings(self, job_id: str) -> Findings:
+        """Of the daemons that may have the job. Raises `Refusal` if there are none."""
+        if not (urls := await self._directory.locate(Target(job=job_id))):
+            job_id = printable(job_id)
+            raise Refusal(404, f"Prometheus knows no daemon with job {job_id}. Check its id.")
+        return await self._surveys.of(urls)
 
 
 class Routes:
@@ -77,10 +77,11 @@ class Routes:
         target = Target(job=request.query.get("job_id"), gpu=request.query.get("gpu"))
         if bool(target.job) == bool(target.gpu):
             raise Refusal(400, "Give one of job_id and gpu.")
-        return json_response(await self._lookup().directory.locate(target))
+        return json_response(await Directory(self._settings, self._prometheus).locate(target))
 
     async def _capture(self, request: web.Request) -> web.Response:
-        wanted, lookup = await read_json(request, CaptureRequest), self._lookup()
+        wanted = await read_json(request, CaptureRequest)
+        lookup = self._lookup(wanted.options)
         if wanted.pid is not None:
             raise Refusal(400, "A pid means something only on its node. Give job_id or gpu.")
         jobs = [
@@ -93,7 +94,8 @@ class Routes:
     async def _alert(self, request: web.Request) -> web.Response:
         """Answers once the captures have begun, as Alertmanager does not wait long."""
         notification = await read_json(request, alerts.Notification, MAX_ALERTS_BYTES)
-        (aimed, outcomes), lookup = notification.sort(), self._lookup()
+        aimed, outcomes = notification.sort()
+        lookup = self._lookup(CaptureOptions(), for_alerts=True)
         by_job: dict[str, list[alerts.Alert]] = defaultdict(list)
         troubles: list[Refusal] = []
 
@@ -123,18 +125,16 @@ class Routes:
         await asyncio.gather(*(fire(job_id, some) for job_id, some in by_job.items()))
         return alerts.answer(outcomes, try_again=bool(troubles))
 
-    def _lookup(self) -> Lookup:
-        return Lookup(Directory(self._settings, self._prometheus), self._daemons)
+    def _lookup(self, options: CaptureOptions, for_alerts: bool = False) -> Lookup:
+        surveys = Surveys(self._daemons, options, for_alerts)
+        return Lookup(Directory(self._settings, self._prometheus), surveys)
 
     async def _start(self, job: JobCapture, lookup: Lookup) -> "tuple[str, asyncio.Task[Capture]]":
         """The capture goes on whether or not anybody waits for it."""
         async with self._slots:
             if len(self.under_way) >= MAX_UNDER_WAY:
                 raise Refusal(503, f"{MAX_UNDER_WAY} jobs are being captured. Try again later.")
-            if not (urls := await lookup.directory.locate(Target(job=job.job_id))):
-                job_id = printable(job.job_id)
-                raise Refusal(404, f"Prometheus knows no daemon with job {job_id}. Check its id.")
-            first_id = await job.start(urls)
+            first_id = await job.start(await lookup.findings(job.job_id))
         log.info("Capturing job %s", printable(job.job_id))
         task = asyncio.create_task(job.finish())
         self.under_way.add(task)

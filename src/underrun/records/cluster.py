@@ -78,18 +78,23 @@ class Survey(Record, frozen=True):
 
 
 class Share(Record, frozen=True):
-    """The part of a job that runs on one node."""
+    """The part of a job that runs on one node.
 
-    job_id: Name
+    What stems from a job has no bounds here, or one absurd job would hide the node's others.
+    """
+
+    job_id: str
     node: Name
     ranks: tuple[Count, ...] = ()
     gpus: tuple[Name, ...] = ()
     """Every name that its GPUs go by: UUIDs and indexes."""
-    start_step: Count | None = None
+    start_step: int | None = None
     """A step that its ranks can still begin with. `None` unless they step with other ranks."""
-    step_s: Annotated[float, Meta(gt=0)] | None = None
+    step_s: float | None = None
     held: str | None = None
     """Why it may not be captured now."""
+    alerted: dict[str, str] = {}
+    """For a survey with an alarm: the captures that it has had, by the keys of their alerts."""
 
 
 class Order(Record, frozen=True):
