@@ -25,6 +25,12 @@ def test_a_capture_is_taken_listed_and_downloaded(node, capture):
     name = capture["processes"][0]["files"]["trace"]
     trace = call(f"{node.api}/captures/{capture['id']}/files/{name}", token=READ)
     assert "Content-Encoding" not in trace.headers
+    assert trace.headers["Content-Length"] == str(len(trace.body))
+    for wanted, status, part in (("5-9", 206, trace.body[5:10]), ("-3", 206, trace.body[-3:])):
+        url = f"{node.api}/captures/{capture['id']}/files/{name}"
+        resumed = call(url, headers={"Range": f"bytes={wanted}"})
+        assert (resumed.status, resumed.body) == (status, part)
+    assert call(url, headers={"Range": "bytes=999999999-"}).status == 416
     names = {
         event.get("name", "") for event in json.loads(gzip.decompress(trace.body))["traceEvents"]
     }

@@ -118,6 +118,7 @@ def test_addresses(loaded, text, address):
         ("sampling.interval", "0", "at least 10ms"),
         ("capture.steps", "2.5", "a whole number"),
         ("retention.max_size", "10", "10GiB"),
+        ("retention.max_size", "50000", "50000B if you do mean that"),
         ("retention.max_age", "3M", "a duration"),
         ("retention.max_age", "30", "after 30 seconds. Write days or weeks, like 30d"),
         ("retention.max_age", "3599.0", "or 3599.0s if you do mean that"),

@@ -2,18 +2,21 @@
 
 import asyncio
 import contextlib
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
 from aiohttp import web
 
+from underrun import stored
 from underrun.daemon.alerts import Alerts
 from underrun.daemon.control import Control
 from underrun.daemon.state import State
 from underrun.errors import NoAnswer, UnderrunError
 from underrun.rates import Rate
-from underrun.records.captures import Capture
+from underrun.records.captures import ANALYSIS_FILE, SURROUNDINGS_FILE, Capture
 from underrun.records.cluster import CaptureRequest, Outcome, reason_for
 from underrun.records.messages import CaptureOptions
 from underrun.web import alerts
@@ -48,10 +51,27 @@ class Api:
         return json_response(await named_capture(self._control, request))
 
     async def _file(self, request: web.Request) -> web.Response:
+        """Not a FileResponse, whose sendfile would block the loop on a disk that hangs."""
+        storage = self._state.storage
         with _refused_with(404):
-            chunks = await self._control.read(request.match_info["id"], request.match_info["name"])
-        # Not a FileResponse, whose sendfile would block the loop on a disk that hangs.
-        return web.Response(body=chunks, content_type="application/octet-stream")
+            path = await self._control.file(request.match_info["id"], request.match_info["name"])
+        with _refused_with(410, f". {stored.RESTORE}."):
+            size = await storage.thread.run(lambda: _checked_size(path))
+        try:
+            start, stop, _ = request.http_range.indices(size)
+        except ValueError:
+            start = stop = 0
+        headers = {"Content-Length": str(stop - start), "Accept-Ranges": "bytes"}
+        if partial := "Range" in request.headers:
+            if start >= stop:
+                raise Refusal(416, f"Ask for one range within the file's {size} bytes.")
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
+        return web.Response(
+            body=storage.read(path, start, stop),
+            status=206 if partial else 200,
+            headers=headers,
+            content_type="application/octet-stream",
+        )
 
     async def _capture(self, request: web.Request) -> web.Response:
         wanted = await read_json(request, CaptureRequest)
@@ -82,6 +102,14 @@ class Api:
         return alerts.answer(outcomes)
 
 
+def _checked_size(path: Path) -> int:
+    """A job's file is served whatever it holds, as a part of a trace is still of use."""
+    if path.name in (ANALYSIS_FILE, SURROUNDINGS_FILE):
+        stored.check(path.name, path)
+    with stored.explained(path.name), path.open("rb") as file:
+        return file.seek(0, os.SEEK_END)
+
+
 async def listed_captures(control: Control, request: web.Request) -> list[Capture]:
     limit = request.query.get("limit", str(DEFAULT_LIMIT))
     if not (re.fullmatch("[0-9]{1,4}", limit) and int(limit) <= MAX_LIMIT):
@@ -95,10 +123,10 @@ async def named_capture(control: Control, request: web.Request) -> Capture:
 
 
 @contextlib.contextmanager
-def _refused_with(status: int) -> Iterator[None]:
+def _refused_with(status: int, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except NoAnswer:
         raise
     except UnderrunError as error:
-        raise Refusal(status, str(error)) from None
+        raise Refusal(status, f"{error}{remedy}") from None

@@ -72,10 +72,9 @@ class Storage:
         finally:
             self.thread.submit(cleanup.close)
 
-    async def read(self, path: Path) -> AsyncIterator[bytes]:
-        offset = 0
-        while chunk := await self.thread.run(partial(_read_chunk, path, offset)):
-            offset += len(chunk)
+    async def read(self, path: Path, start: int = 0, stop: int = 2**62) -> AsyncIterator[bytes]:
+        while chunk := await self.thread.run(partial(_read_chunk, path, start, stop)):
+            start += len(chunk)
             yield chunk
 
     async def prune(self, retention: Retention) -> None:
@@ -126,10 +125,10 @@ class Storage:
         return result
 
 
-def _read_chunk(path: Path, offset: int) -> bytes:
+def _read_chunk(path: Path, start: int, stop: int) -> bytes:
     try:
         with path.open("rb") as file:
-            file.seek(offset)
-            return file.read(MAX_FRAME_BYTES)
+            file.seek(start)
+            return file.read(min(stop - start, MAX_FRAME_BYTES))
     except OSError as error:
         raise UnderrunError(f"{path.name} cannot be read: {error.strerror}.") from error

@@ -106,6 +106,18 @@ def size(text: str) -> int:
     return int(count)
 
 
+def max_size(text: str) -> int:
+    """Somebody who writes 50000 means megabytes, and would lose every capture."""
+    if (count := size(text)) < 10**7 and not math.isnan(_quantity(text, {"": 1})):
+        raise Ambiguous(
+            f"a size that cannot be misread, as this would keep {count:,} bytes of captures."
+            f" Write a unit, like 500MB or 10GiB, or {count}B if you do mean that",
+            harmless=2**62,
+            effect="nothing is removed by size",
+        )
+    return count
+
+
 def ratio(text: str) -> float:
     if not 0 < (number := _quantity(text, {"": 1, "%": 0.01})) <= 1:
         raise ValueError("a share above 0 and at most 1, written like 0.5 or 50%")
