@@ -31,9 +31,9 @@ def run_in_a_child(part, options):
         env={**os.environ, "PYTHONOPTIMIZE": ""},  # The checks are assertions.
     ) as child:
         for line in child.stdout:
-            print(f"{part:9}{line}", end="", flush=True)
+            print(f"{part:13}{line}", end="", flush=True)
     outcome = "FAILED" if child.returncode else "passed"
-    print(f"{part:9}{outcome} in {time.monotonic() - began:.0f} s\n", end="", flush=True)
+    print(f"{part:13}{outcome} in {time.monotonic() - began:.0f} s\n", end="", flush=True)
     return child.returncode == 0
 
 

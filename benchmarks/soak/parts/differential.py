@@ -1,23 +1,19 @@
 """Runs other projects' tests alone, with an idle agent, and captured at random moments."""
 
-import contextlib
 import json
 import random
 import subprocess
 import sys
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from common import show, sound_daemon, start
 from outside import suites
-
-from underrun.errors import UnderrunError
+from outside.orderer import Orderer
 
 MIN_PASSED, MIN_PASSED_SHORT = 2000, 100
 COMPARED = ("outcome", "output", "warnings", "weights", "generators")
-FLAGS = ("stacks", "shapes", "memory", "flops")
 RERUNS = 4
 TIMEOUT_S = 3600
 
@@ -38,17 +34,22 @@ def run(short, seed):
 
 
 def compare(suite, short, seed):
-    with sound_daemon(retention={"max_size": "64MiB"}) as daemon:
-        runner = Runner(daemon, suite, short, random.Random(seed))
+    with (
+        sound_daemon() as daemon,
+        Orderer(daemon.directory / "orderer.sock", random.Random(seed)) as orderer,
+    ):
+        runner = Runner(daemon, orderer, suite, short)
         alone, idle, captured = map(runner.run, ("alone", "idle", "captured"))
         found = {**differences(alone, idle), **differences(alone, captured)}
         unsteady = find_unsteady(runner, alone, set(found))
+        orderer.shutdown()
+    assert not orderer.failures, orderer.failures
     changed = {key: found[key] for key in found.keys() - unsteady}
     for (test, field), (expected, got) in sorted(changed.items())[:10]:
         show(f"{suite.name} {test}", f"{field} {str(expected)[:600]} became {str(got)[:600]}")
     differing = {test for test, _ in found}
     passed = {test for test, seen in alone.items() if seen["outcome"] == ["passed"] * 3}
-    counts = Counter(runner.captures)
+    counts = Counter(traces=orderer.traces)
     counts["tests"] = len(alone) - 1
     counts["passed alike"] = len(passed - differing)
     counts["traced"] = sum(seen.get("traced", False) for seen in captured.values())
@@ -78,9 +79,8 @@ def differences(expected, got):
 
 
 class Runner:
-    def __init__(self, daemon, suite, short, chance):
-        self._daemon, self._suite, self._short, self._chance = daemon, suite, short, chance
-        self.captures = Counter()
+    def __init__(self, daemon, orderer, suite, short):
+        self._daemon, self._orderer, self._suite, self._short = daemon, orderer, suite, short
 
     def run(self, mode, only=None):
         """What was seen of each test, and of pytest's own exit."""
@@ -91,6 +91,7 @@ class Runner:
             paths.insert(0, f"{self._daemon.socket}.d")
         env = {
             "PYTHONPATH": ":".join(map(str, paths)),
+            "UNDERRUN_SOCKET": self._orderer.server_address if mode == "captured" else None,
             "PYTHONHASHSEED": "0",
             "OBSERVER_FILE": file,
             "OBSERVER_ONLY": only and json.dumps(sorted(only)),
@@ -103,26 +104,13 @@ class Runner:
             *("-c", "/dev/null", "--rootdir=.", "-p", "no:cacheprovider", "-q", "--tb=short"),
             *("-k", suite.short if self._short else suite.select, *suite.tests.split()),
         )
-        job, deadline = start(self._daemon, *pytest, env=env), time.monotonic() + TIMEOUT_S
-        while job.process.poll() is None:
-            assert time.monotonic() < deadline, (
-                f"{suite.name} hangs when {mode}: {job.output[-999:]}"
-            )
-            time.sleep(self._chance.uniform(0, 0.3))
-            if mode == "captured":
-                self._capture(job.pid)
+        job = start(self._daemon, *pytest, env=env)
+        try:
+            job.process.wait(TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"{suite.name} hangs when {mode}: {job.output[-999:]}") from None
         records = [json.loads(line) for line in file.read_text().splitlines()]
         assert records, job.output[-3000:]
         if job.process.returncode < 0:
             print(job.output[-3000:], file=sys.stderr)
         return {"exit": {"outcome": job.process.returncode}} | {r["test"]: r for r in records}
-
-    def _capture(self, pid):
-        flags = {flag: self._chance.random() < 0.6 for flag in FLAGS}
-        with contextlib.suppress(UnderrunError):  # It has not registered yet, or has just ended.
-            for process in self._daemon.processes():
-                assert not process["problems"], process["problems"]
-            taken = self._daemon.capture(pid, steps=self._chance.choice((1, 5, 50, 500)), **flags)
-            note = taken["processes"][0]["note"] or ""
-            assert "profiler failed" not in note and "analysis failed" not in taken["reason"], taken
-            self.captures["captures"] += 1
