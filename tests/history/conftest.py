@@ -12,16 +12,16 @@ from msgspec.structs import replace
 
 from underrun.analysis.capture import analyze_capture
 from underrun.protocol import STEP_COLUMNS
-from underrun.records.captures import SURROUNDINGS_FILE, Capture, CapturedProcess
+from underrun.records.captures import CONTEXT_FILE, Capture, CapturedProcess
 from underrun.records.jobs import Job
 from underrun.records.recording import (
     Frame,
-    GpuMoment,
+    GpuPoint,
     Loader,
-    ProcessMoment,
+    NodeContext,
+    ProcessPoint,
     Recording,
     StackSample,
-    Surroundings,
     Thread,
 )
 from underrun.records.samples import GpuSample, ProcessUsage
@@ -126,27 +126,27 @@ class Directory:
         return analyze_capture(self.store(*processes, **options), self.path)
 
     def store(self, *processes, trigger="slowdown", window_s=30.0, **facts):
-        surroundings = Surroundings(
+        context = NodeContext(
             window_s=None if trigger in ("manual", "memory_growth") else window_s,
             baseline_step_s=STEP_S,
             gpus=tuple(
                 GpuSample(0, f"GPU-{p.pid}", memory_total_bytes=80 * GIB) for p in processes
             ),
             gpu_history={
-                f"GPU-{p.pid}": tuple(GpuMoment(EPOCH_S + at, *p.gpu(at)) for at in _seconds(p))
+                f"GPU-{p.pid}": tuple(GpuPoint(EPOCH_S + at, *p.gpu(at)) for at in _seconds(p))
                 for p in processes
                 if p.gpu
             },
             process_history={
                 p.pid: tuple(
-                    ProcessMoment(EPOCH_S + at, p.usage(at), p.gpu and p.gpu(at)[1])
+                    ProcessPoint(EPOCH_S + at, p.usage(at), p.gpu and p.gpu(at)[1])
                     for at in _seconds(p)
                 )
                 for p in processes
             },
             silent={p.pid: p.silent for p in processes if p.silent},
         )
-        self.write(SURROUNDINGS_FILE, replace(surroundings, **facts))
+        self.write(CONTEXT_FILE, replace(context, **facts))
         return Capture(
             *("c-1", trigger, "recording", "why", EPOCH_S + max(p.now for p in processes)),
             *(Job("j", "process", "uid:0"), tuple(p.pid for p in processes), "node"),

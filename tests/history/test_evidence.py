@@ -17,7 +17,7 @@ from underrun.analysis.history.evidence import MAX_BYTES
 from underrun.errors import UnderrunError
 from underrun.protocol import STEP_COLUMNS
 from underrun.records.analysis import Analysis
-from underrun.records.captures import SURROUNDINGS_FILE
+from underrun.records.captures import CONTEXT_FILE
 from underrun.records.recording import StackSample, Thread
 from underrun.report.html import render
 from underrun.report.terminal import print_analysis
@@ -54,7 +54,7 @@ def test_a_damaged_recording_is_refused_or_left_out_beside_sound_ones(capture, p
 def test_a_trace_counts_without_its_recording_and_the_reverse(capture, process, data, says):
     for name, cause, warns in (
         ("100.recording", "sync", says),
-        (SURROUNDINGS_FILE, "sync", says),
+        (CONTEXT_FILE, "sync", says),
         ("100.trace", "healthy", "100.trace"),
     ):
         stored = capture.store(process(trace="sync").train(300), trigger="manual")

@@ -12,7 +12,8 @@ from support import require_program
 from underrun.metrics.catalogue import CATALOGUE
 from underrun.metrics.exposition import render
 from underrun.protocol import PHASES, STEP_BUCKETS_S
-from underrun.records.captures import Cause, Trigger
+from underrun.records.captures import Trigger
+from underrun.records.causes import CAUSES
 from underrun.records.jobs import Job
 from underrun.records.samples import GpuSample, MigInstance, SourceState
 from underrun.records.snapshot import JobAccount, ProcessSnapshot, Progress, Snapshot
@@ -93,7 +94,7 @@ def test_known_counters_start_at_zero():
     triggers = dict.fromkeys(get_args(Trigger), 0)
     assert by(snapshot, "underrun_captures_total", "trigger") == triggers | {"manual": 3}
     assert by(snapshot, "underrun_capture_failures_total", "trigger") == triggers
-    assert by(snapshot, "underrun_verdicts_total", "cause") == dict.fromkeys(get_args(Cause), 0)
+    assert by(snapshot, "underrun_verdicts_total", "cause") == dict.fromkeys(CAUSES, 0)
     assert by(snapshot, "underrun_process_phase_seconds_total", "phase") == dict.fromkeys(PHASES, 0)
 
 

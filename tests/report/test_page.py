@@ -3,14 +3,14 @@
 import re
 import subprocess
 import sys
-from typing import get_args
 
 import msgspec
 import pytest
 from msgspec.structs import replace
 
 from underrun.records.analysis import JobAnalysis, TraceAnalysis
-from underrun.records.captures import Cause, Verdict
+from underrun.records.captures import Verdict
+from underrun.records.causes import CAUSES
 from underrun.report.html import render
 
 
@@ -52,7 +52,7 @@ def test_a_job_without_a_gpu_is_not_said_to_have_one(make_trace):
     assert not any(figure in text for figure in ("GPU busy", "GPU work", "Kernels", "FLOP"))
 
 
-@pytest.mark.parametrize("cause", get_args(Cause))
+@pytest.mark.parametrize("cause", CAUSES)
 def test_any_verdict_stands_with_no_figures_at_all(cause):
     bare = TraceAnalysis(Verdict(cause, "Too little.", ""), (), 0, {}, None)
     for analysis in (bare, JobAnalysis(bare.verdict, (bare, bare))):

@@ -83,8 +83,8 @@ def run(short, seed):
         with Captor(daemon, jobs[0]) as traces, Captor(daemon, jobs[1]) as stacks:
             traces.wait_for_another()
             blows = Counter()
-            for victim, moment in itertools.cycle(BLOWS):
-                blows[victim] += strike(daemon, traces, victim, moment, chance)
+            for victim, point in itertools.cycle(BLOWS):
+                blows[victim] += strike(daemon, traces, victim, point, chance)
                 if blows.total() == kills:
                     break
             for stop_s in stops_s:
@@ -114,18 +114,18 @@ def run(short, seed):
         check_weights("plain", digests(jobs[0].output))
 
 
-def strike(daemon, captor, victim, moment, chance):
+def strike(daemon, captor, victim, point, chance):
     """Returns whether the victim was still there to be killed."""
     process = psutil.Process(daemon.program.pid)
-    if moment == "starting":
+    if point == "starting":
         daemon.stop()
         with Program([*UNDERRUN, "serve", "--config", daemon.config], daemon.directory / "log"):
             time.sleep(chance.uniform(0, 2))
         daemon.start()
         return True
-    if moment == "recording":
+    if point == "recording":
         wait_until(lambda: any(job["capturing"] for job in daemon.status()["jobs"]), "a capture")
-    elif moment == "analysing":
+    elif point == "analysing":
         wait_until(lambda: helpers(process, ANALYSIS), "an analysis")
     else:
         captor.wait_for_another()

@@ -19,7 +19,7 @@ from underrun.analysis.intervals import Intervals
 from underrun.analysis.scene import Scene
 from underrun.analysis.steps import Steps
 from underrun.records.analysis import Finding, Part
-from underrun.records.captures import Cause
+from underrun.records.causes import Cause
 
 Account = dict[Part, Intervals]
 

@@ -13,8 +13,8 @@ from underrun.analysis.reader.source import Unreadable
 from underrun.analysis.single import analyze_trace
 from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis, TraceAnalysis
-from underrun.records.captures import SURROUNDINGS_FILE, Capture, CapturedProcess, Verdict
-from underrun.records.recording import Recording, Surroundings
+from underrun.records.captures import CONTEXT_FILE, Capture, CapturedProcess, Verdict
+from underrun.records.recording import NodeContext, Recording
 from underrun.text import printable
 
 ASKED_WINDOWS_S = (15.0, 120.0, 600.0)
@@ -29,11 +29,11 @@ def analyze_capture(capture: Capture, directory: Path) -> Analysis:
     """Raises `UnderrunError` unless some process gave a trace with a whole step, or stacks."""
     warnings = []
     try:
-        surroundings = evidence.read_surroundings(directory / SURROUNDINGS_FILE)
+        context = evidence.read_context(directory / CONTEXT_FILE)
     except UnderrunError as error:
-        surroundings = Surroundings()
+        context = NodeContext()
         warnings.append(f"The daemon's samples were left out: {error}.")
-    analyses = [_analyze(capture, p, directory, surroundings) for p in capture.processes]
+    analyses = [_analyze(capture, p, directory, context) for p in capture.processes]
     if not any(a.step_count or (a.history and a.history.threads) for a in analyses):
         flaws = dict.fromkeys(warning for a in analyses for warning in a.warnings)
         raise UnderrunError(" ".join(("it holds no whole step and no stacks.", *flaws)))
@@ -47,7 +47,7 @@ def analyze_capture(capture: Capture, directory: Path) -> Analysis:
 
 
 def _analyze(
-    capture: Capture, process: CapturedProcess, directory: Path, surroundings: Surroundings
+    capture: Capture, process: CapturedProcess, directory: Path, context: NodeContext
 ) -> TraceAnalysis:
     trace, recording, warnings = _NO_TRACE, None, []
     try:
@@ -59,7 +59,7 @@ def _analyze(
             recording = evidence.read_recording(directory / process.files["recording"])
     except UnderrunError as error:
         warnings.append(f"{error}.")
-    if recording is None and (trace.step_count or process.pid in surroundings.silent):
+    if recording is None and (trace.step_count or process.pid in context.silent):
         recording = Recording(capture.created_at, 0.0, (), (), ())  # The daemon's samples remain.
     trace = replace(trace, warnings=(*trace.warnings, *warnings))
     if recording is None:
@@ -69,8 +69,8 @@ def _analyze(
         rank=trace.rank if process.rank is None else process.rank,
         world_size=recording.world_size or trace.world_size,
     )
-    spans_s = (surroundings.window_s,) if surroundings.window_s else ASKED_WINDOWS_S
-    return weigh(trace, [Past(capture, process, recording, surroundings, s) for s in spans_s])
+    spans_s = (context.window_s,) if context.window_s else ASKED_WINDOWS_S
+    return weigh(trace, [Past(capture, process, recording, context, s) for s in spans_s])
 
 
 def _trace(process: CapturedProcess, directory: Path, processes: int) -> TraceAnalysis:

@@ -14,7 +14,7 @@ from underrun.analysis.selection import Candidate
 from underrun.analysis.single import analyze_trace
 from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis, TraceAnalysis
-from underrun.records.captures import ANALYSIS_FILE, SURROUNDINGS_FILE
+from underrun.records.captures import ANALYSIS_FILE, CONTEXT_FILE
 from underrun.text import printable
 
 Progress = Callable[[int, int], None]
@@ -23,7 +23,7 @@ Progress = Callable[[int, int], None]
 # TensorBoard's folders, and those of most trainers, have a subfolder for each run or recording.
 _LEVELS = ("*", "*/*", "*/*/*")
 # What a stored capture keeps beside its traces.
-_STORED_BESIDE = ("capture.json", ANALYSIS_FILE, SURROUNDINGS_FILE)
+_STORED_BESIDE = ("capture.json", ANALYSIS_FILE, CONTEXT_FILE)
 _STORED_RECORDING = ".recording.json.gz"
 
 

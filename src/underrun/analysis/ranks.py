@@ -10,7 +10,8 @@ from underrun.analysis.history import job as histories
 from underrun.analysis.straggler import Straggler
 from underrun.analysis.wording import others_wait, percent, rank_name, sentences, took
 from underrun.records.analysis import JobAnalysis, Part, TraceAnalysis
-from underrun.records.captures import Verdict
+from underrun.records.captures import CapturedNode, Verdict
+from underrun.records.cluster import describe
 from underrun.text import counted
 
 K = TypeVar("K")
@@ -18,7 +19,7 @@ K = TypeVar("K")
 MAX_TIMELINES = 8
 
 
-def combine(analyses: Sequence[TraceAnalysis]) -> JobAnalysis:
+def combine(analyses: Sequence[TraceAnalysis], nodes: Sequence[CapturedNode] = ()) -> JobAnalysis:
     """One analysis of the job. The ranks may come from any nodes, with or without timelines."""
     ranks = sorted(analyses, key=lambda a: (a.rank is None, a.rank or 0, a.file))
     # A captured process may have given only its history.
@@ -40,7 +41,7 @@ def combine(analyses: Sequence[TraceAnalysis]) -> JobAnalysis:
     else:
         judged = _shared_verdict(traced, accounts, late)
     drawn = sorted(ranks, key=lambda a: not (late and a is late.analysis))[:MAX_TIMELINES]
-    return JobAnalysis(
+    job = JobAnalysis(
         histories.with_remarks(judged, ranks),
         tuple(a if any(a is d for d in drawn) else replace(a, timeline=None) for a in ranks),
         tuple(_warnings(ranks, steps)),
@@ -49,6 +50,7 @@ def combine(analyses: Sequence[TraceAnalysis]) -> JobAnalysis:
         tuple(straggler.lags(traced)),
         remembered is not None,
     )
+    return replace(job, verdict=_place(_blame_the_absent(job, nodes), nodes))
 
 
 def mean(tables: Iterable[Mapping[K, float]]) -> dict[K, float]:
@@ -135,3 +137,36 @@ def _warnings(ranks: Sequence[TraceAnalysis], steps: int) -> list[str]:
             f"Only {len(ranks)} of {world} ranks are here: another may be the late one."
         )
     return warnings
+
+
+def _blame_the_absent(analysis: JobAnalysis, nodes: Sequence[CapturedNode]) -> Verdict:
+    """A stopped rank may give nothing, and then all that are heard from merely wait."""
+    verdict, missing = analysis.verdict, [node for node in nodes if node.note]
+    hangs = [rank.history and rank.history.hang for rank in analysis.ranks]
+    all_wait = all(hang and not (hang.stuck or hang.silent) for hang in hangs)
+    if verdict.cause != "hang" or verdict.rank is not None or not all_wait or len(missing) != 1:
+        return verdict
+    (node,) = missing
+    absent = max(rank.world_size or 0 for rank in analysis.ranks) - len(analysis.ranks)
+    if not node.ranks or len(node.ranks) != absent:
+        return verdict
+    rank = node.ranks[0] if absent == 1 else None
+    who = f"the ranks on {node.name}" if rank is None else f"rank {rank}"
+    return Verdict(
+        "hang",
+        f"The job seems to wait for {who}, which gave nothing. On the others: {verdict.summary}",
+        f"Look at {who} first: `underrun status` on {node.name} shows a process that is silent. "
+        "Resume one that is stopped with `kill -CONT`.",
+        rank,
+        node=node.name,
+    )
+
+
+def _place(verdict: Verdict, nodes: Sequence[CapturedNode]) -> Verdict:
+    """Says where the rank that it names runs, and which nodes it has not heard from."""
+    sentences = [verdict.summary]
+    if home := next((node for node in nodes if verdict.rank in node.ranks), None):
+        sentences.append(f"Rank {verdict.rank} runs on {home.name}.")
+    if missing := [node for node in nodes if node.note]:
+        sentences.append(f"This leaves out {counted(len(missing), 'node')}: {describe(missing)}.")
+    return replace(verdict, summary=" ".join(sentences), node=home.name if home else verdict.node)

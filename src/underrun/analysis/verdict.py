@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from underrun.analysis import names
 from underrun.analysis.wording import percent, quoted, sentences, took
 from underrun.records.analysis import Finding, Gpu, Part, TraceAnalysis
-from underrun.records.captures import Cause, Verdict
+from underrun.records.captures import Verdict
+from underrun.records.causes import Cause
 
 # A job is healthy unless one cause takes this share of the time, or all of them together that one.
 MAIN_SHARE = 0.15

@@ -16,7 +16,7 @@ from underrun.daemon.control import Control
 from underrun.daemon.state import State
 from underrun.errors import NoAnswer, UnderrunError
 from underrun.rates import Rate
-from underrun.records.captures import ANALYSIS_FILE, SURROUNDINGS_FILE, Capture
+from underrun.records.captures import ANALYSIS_FILE, CONTEXT_FILE, Capture
 from underrun.records.cluster import CaptureRequest, Outcome, reason_for
 from underrun.records.messages import CaptureOptions
 from underrun.web import alerts
@@ -104,7 +104,7 @@ class Api:
 
 def _checked_size(path: Path) -> int:
     """A job's file is served whatever it holds, as a part of a trace is still of use."""
-    if path.name in (ANALYSIS_FILE, SURROUNDINGS_FILE):
+    if path.name in (ANALYSIS_FILE, CONTEXT_FILE):
         stored.check(path.name, path)
     with stored.explained(path.name), path.open("rb") as file:
         return file.seek(0, os.SEEK_END)

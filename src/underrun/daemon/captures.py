@@ -22,13 +22,13 @@ from underrun.errors import UnderrunError
 from underrun.protocol import MAX_CAPTURE_S, Message
 from underrun.records.captures import (
     ANALYSIS_FILE,
-    SURROUNDINGS_FILE,
+    CONTEXT_FILE,
     Capture,
     CapturedProcess,
-    Cause,
     Trigger,
     Verdict,
 )
+from underrun.records.causes import Cause
 from underrun.records.messages import Captured, CaptureOptions
 from underrun.settings import Settings
 from underrun.text import duration, printable
@@ -140,8 +140,8 @@ class Captures:
         gifts = await asyncio.gather(*(self._collect(process, order) for process in processes))
         for process in processes:
             self._node.sample_process(process, time.monotonic(), settings.triggers)
-        surroundings = replace(
-            self._node.surroundings(processes),
+        context = replace(
+            self._node.context(processes),
             window_s=judgement.window_s if judgement else None,
             growth=judgement.growth if judgement else None,
             baseline_step_s=1 / max(paces) if paces else None,
@@ -149,7 +149,7 @@ class Captures:
         )
         await self._storage.change(
             lambda store: store.write(
-                capture.id, SURROUNDINGS_FILE, gzip.compress(msgspec.json.encode(surroundings), 3)
+                capture.id, CONTEXT_FILE, gzip.compress(msgspec.json.encode(context), 3)
             )
         )
         return replace(capture, processes=tuple(gifts))

@@ -11,7 +11,8 @@ from underrun.daemon.registry import LocalJob, Registry
 from underrun.daemon.storage import Storage
 from underrun.errors import UnderrunError
 from underrun.records import Record
-from underrun.records.captures import Capture, Cause
+from underrun.records.captures import Capture
+from underrun.records.causes import Cause
 from underrun.settings import Settings
 from underrun.triggers.window import mean, window
 

@@ -9,7 +9,7 @@ from underrun.daemon.node import only_processes
 from underrun.daemon.registry import LocalJob, Process, job_of
 from underrun.daemon.state import State
 from underrun.errors import UnderrunError
-from underrun.records.captures import ANALYSIS_FILE, SURROUNDINGS_FILE, Capture
+from underrun.records.captures import ANALYSIS_FILE, CONTEXT_FILE, Capture
 from underrun.records.jobs import Peer
 from underrun.records.messages import CaptureOptions, Target
 from underrun.records.status import JobStatus, ProcessStatus, Status
@@ -126,7 +126,7 @@ class Control:
         capture = await self.capture(capture_id)
         names = [name for process in capture.processes for name in process.files.values()]
         if capture.state == "done":
-            names += [ANALYSIS_FILE, SURROUNDINGS_FILE]
+            names += [ANALYSIS_FILE, CONTEXT_FILE]
         if name not in names:
             state = f"It is {capture.state}: {capture.reason}" if capture.state != "done" else ""
             raise UnderrunError(f"Capture {capture.id} has no {printable(name)}. {state}".strip())

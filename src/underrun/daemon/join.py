@@ -16,10 +16,9 @@ from msgspec.structs import replace
 from underrun.daemon.examine import confine
 from underrun.errors import UnderrunError
 from underrun.records.analysis import JobAnalysis, TraceAnalysis
-from underrun.records.captures import ANALYSIS_FILE, Capture, CapturedNode, Verdict
+from underrun.records.captures import ANALYSIS_FILE, Capture, CapturedNode
 from underrun.records.cluster import JOINING_FILE, Joining, Summary, describe, reason_for
 from underrun.store import disk
-from underrun.text import counted
 
 MAX_PROCESSES = 256
 """In the job's record, which the daemon decodes for each listing. The analysis has every rank."""
@@ -31,8 +30,7 @@ def join(capture: Capture, joining: Joining) -> tuple[Capture, JobAnalysis]:
     nodes, summaries = _open(joining)
     if not summaries:
         raise UnderrunError(f"no node gave a summary: {describe(nodes)}")
-    analysis = combine([rank for summary in summaries for rank in _ranks(summary)])
-    verdict = _place(_blame_the_absent(analysis, nodes), nodes)
+    analysis = combine([rank for summary in summaries for rank in _ranks(summary)], nodes)
     parts = [summary.capture for summary in summaries]
     processes = [replace(process, files={}) for part in parts for process in part.processes]
     if len(processes) > MAX_PROCESSES:
@@ -46,11 +44,11 @@ def join(capture: Capture, joining: Joining) -> tuple[Capture, JobAnalysis]:
         reason=reason_for(joining.alarm),
         job=job,
         pids=tuple(pid for part in parts for pid in part.pids),
-        verdict=verdict,
+        verdict=analysis.verdict,
         processes=tuple(processes),
         nodes=tuple(nodes),
     )
-    return capture, replace(analysis, verdict=verdict)
+    return capture, analysis
 
 
 def _open(joining: Joining) -> tuple[list[CapturedNode], list[Summary]]:
@@ -68,39 +66,6 @@ def _open(joining: Joining) -> tuple[list[CapturedNode], list[Summary]]:
 def _ranks(summary: Summary) -> Sequence[TraceAnalysis]:
     analysis = summary.analysis
     return [analysis] if isinstance(analysis, TraceAnalysis) else analysis.ranks
-
-
-def _blame_the_absent(analysis: JobAnalysis, nodes: list[CapturedNode]) -> Verdict:
-    """A stopped rank may give nothing, and then all that are heard from merely wait."""
-    verdict, missing = analysis.verdict, [node for node in nodes if node.note]
-    hangs = [rank.history and rank.history.hang for rank in analysis.ranks]
-    all_wait = all(hang and not (hang.stuck or hang.silent) for hang in hangs)
-    if verdict.cause != "hang" or verdict.rank is not None or not all_wait or len(missing) != 1:
-        return verdict
-    (node,) = missing
-    absent = max(rank.world_size or 0 for rank in analysis.ranks) - len(analysis.ranks)
-    if not node.ranks or len(node.ranks) != absent:
-        return verdict
-    rank = node.ranks[0] if absent == 1 else None
-    who = f"the ranks on {node.name}" if rank is None else f"rank {rank}"
-    return Verdict(
-        "hang",
-        f"The job seems to wait for {who}, which gave nothing. On the others: {verdict.summary}",
-        f"Look at {who} first: `underrun status` on {node.name} shows a process that is silent. "
-        "Resume one that is stopped with `kill -CONT`.",
-        rank,
-        node=node.name,
-    )
-
-
-def _place(verdict: Verdict, nodes: list[CapturedNode]) -> Verdict:
-    """Says where the rank that it names runs, and which nodes it has not heard from."""
-    sentences = [verdict.summary]
-    if home := next((node for node in nodes if verdict.rank in node.ranks), None):
-        sentences.append(f"Rank {verdict.rank} runs on {home.name}.")
-    if missing := [node for node in nodes if node.note]:
-        sentences.append(f"This leaves out {counted(len(missing), 'node')}: {describe(missing)}.")
-    return replace(verdict, summary=" ".join(sentences), node=home.name if home else verdict.node)
 
 
 def main(directory: Path) -> None:

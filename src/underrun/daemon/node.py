@@ -7,14 +7,14 @@ from msgspec.structs import replace
 
 from underrun.daemon.registry import Process, Registry
 from underrun.records.messages import Report
-from underrun.records.recording import GpuMoment, HostMoment, ProcessMoment, Surroundings
+from underrun.records.recording import GpuPoint, HostPoint, NodeContext, ProcessPoint
 from underrun.records.samples import GpuSample, HostSample, SourceState
 from underrun.sampling.host import HostSampler
 from underrun.sampling.supervisor import GpuSampler
 from underrun.settings import Settings
 from underrun.settings.schema import Triggers
 
-MOMENTS = 300
+POINTS = 300
 
 
 class Node:
@@ -23,10 +23,10 @@ class Node:
         self.nvml = GpuSampler(sampling.interval_s, sampling.timeout_s, self._on_gpu_sample)
         self.host: HostSample | None = None
         self.host_state = SourceState()
-        self.gpu_history: dict[str, deque[GpuMoment]] = {}
+        self.gpu_history: dict[str, deque[GpuPoint]] = {}
         self._registry = registry
         self._host_sampler = HostSampler()
-        self._host_history: deque[HostMoment] = deque(maxlen=MOMENTS)
+        self._host_history: deque[HostPoint] = deque(maxlen=POINTS)
         self._devices: dict[str, GpuSample] = {}
         """By its own UUID, and by that of each MIG instance in it."""
         self._listed: dict[int, set[str]] = {}
@@ -56,8 +56,8 @@ class Node:
             self.host_state = SourceState(error, state.last_success_at, state.failures + 1)
         else:
             self.host_state = SourceState(None, now, self.host_state.failures)
-        moment = HostMoment(now, host.cpu_utilization_ratio, host.memory_available_bytes)
-        self._host_history.append(moment)
+        point = HostPoint(now, host.cpu_utilization_ratio, host.memory_available_bytes)
+        self._host_history.append(point)
 
     def sample_process(self, process: Process, now: float, rules: Triggers) -> None:
         process.sampled_at = now
@@ -67,8 +67,8 @@ class Node:
         if allocated is not None and free and None not in free:
             spare = (process.progress.gpu_reserved_bytes or allocated) - allocated
             headroom = spare + sum(filter(None, free))
-        process.moments.append(ProcessMoment(time.time(), process.usage, allocated, headroom))
-        process.watch.observe_memory(now, process.pid, process.moments[-1], rules)
+        process.points.append(ProcessPoint(time.time(), process.usage, allocated, headroom))
+        process.watch.observe_memory(now, process.pid, process.points[-1], rules)
 
     def match_gpus(self, process: Process, report: Report) -> None:
         """NVML's list outranks the claim, which weeds out stray contexts and crosses namespaces."""
@@ -95,24 +95,24 @@ class Node:
             return None
         return min(max((busy_s - then[0]) / (observed_s - then[1]), 0.0), 1.0)
 
-    def surroundings(self, processes: list[Process]) -> Surroundings:
+    def context(self, processes: list[Process]) -> NodeContext:
         gpus = {gpu.uuid: gpu for p in processes for uuid in p.gpus if (gpu := self.gpu(uuid))}
         pids = {process.pid for process in processes}
-        return Surroundings(
+        return NodeContext(
             gpus=tuple(only_processes(gpu, pids) for gpu in gpus.values()),
             host=self.host,
             gpu_history={uuid: tuple(self.gpu_history.get(uuid, ())) for uuid in gpus},
             host_history=tuple(self._host_history),
-            process_history={process.pid: tuple(process.moments) for process in processes},
+            process_history={process.pid: tuple(process.points) for process in processes},
         )
 
     def _on_gpu_sample(self) -> None:
         now, history = time.time(), self.gpu_history
         self._devices, self._listed, self.gpu_history = {}, {}, {}
         for gpu in self.nvml.gpus:
-            moments = self.gpu_history[gpu.uuid] = history.get(gpu.uuid) or deque(maxlen=MOMENTS)
-            moments.append(
-                GpuMoment(now, gpu.utilization_ratio, gpu.memory_used_bytes, gpu.slowed_by)
+            points = self.gpu_history[gpu.uuid] = history.get(gpu.uuid) or deque(maxlen=POINTS)
+            points.append(
+                GpuPoint(now, gpu.utilization_ratio, gpu.memory_used_bytes, gpu.slowed_by)
             )
             for uuid in (gpu.uuid, *(instance.uuid for instance in gpu.mig_instances)):
                 self._devices[uuid] = gpu

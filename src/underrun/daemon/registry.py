@@ -9,10 +9,10 @@ from itertools import count
 from msgspec.structs import replace
 
 from underrun.protocol import Message
-from underrun.records.captures import Cause
+from underrun.records.causes import Cause
 from underrun.records.jobs import Job, Peer
 from underrun.records.messages import Captured, Report
-from underrun.records.recording import ProcessMoment
+from underrun.records.recording import ProcessPoint
 from underrun.records.samples import ProcessUsage
 from underrun.records.snapshot import Progress
 from underrun.records.status import TriggerState
@@ -20,7 +20,7 @@ from underrun.sampling.processes import ProcessSampler
 from underrun.triggers.policy import Episode, Family
 from underrun.triggers.watch import Watch
 
-MOMENTS = 120
+POINTS = 120
 SILENT_AFTER_S = 5.0
 
 
@@ -56,7 +56,7 @@ class Process:
         self.watch = Watch()
         self.sampler = ProcessSampler(peer.pid, start_ticks=peer.start_ticks)
         self.usage: ProcessUsage | None = None
-        self.moments: deque[ProcessMoment] = deque(maxlen=MOMENTS)
+        self.points: deque[ProcessPoint] = deque(maxlen=POINTS)
         self.sampled_at = float("-inf")
         self.busy_then: tuple[float, float] | None = None
         """Its GPUs' busy and observed seconds at its last report."""

@@ -69,7 +69,7 @@ class Tenants:
                 continue
             pid, history = gpu.processes[0].pid, self._node.gpu_history[gpu.uuid]
             since = history[-1].at - rule.for_s
-            ratios = [moment.utilization_ratio for moment in history if moment.at >= since]
+            ratios = [point.utilization_ratio for point in history if point.at >= since]
             full = history[0].at <= since or len(history) == history.maxlen
             known = [ratio for ratio in ratios if ratio is not None]
             if full and len(known) == len(ratios) and sum(known) < rule.below * len(known):

@@ -5,7 +5,8 @@ from typing import Any, get_args
 
 from underrun import __version__
 from underrun.metrics.model import Group, Metric, info
-from underrun.records.captures import Cause, Trigger
+from underrun.records.captures import Trigger
+from underrun.records.causes import CAUSES
 from underrun.records.samples import HostSample, SourceState
 from underrun.records.snapshot import Snapshot
 
@@ -71,7 +72,7 @@ DAEMON: Group[Snapshot] = Group(
                "Captures that are done.", by="trigger"),
         Metric("underrun_capture_failures_total", lambda s: _from_zero(Trigger, s.failed_captures),
                "Captures that failed. `underrun list` says why.", by="trigger"),
-        Metric("underrun_verdicts_total", lambda s: _from_zero(Cause, s.verdicts),
+        Metric("underrun_verdicts_total", lambda s: dict.fromkeys(CAUSES, 0) | s.verdicts,
                "Verdicts given.", by="cause"),
         Metric("underrun_capture_pause_seconds_total", lambda s: s.capture_pause_seconds,
                "Time that captures held up training."),

@@ -8,11 +8,12 @@ Every name in them comes from a trace, and is the user's text.
 from typing import Literal
 
 from underrun.records import Record
-from underrun.records.captures import Cause, Verdict
+from underrun.records.captures import Verdict
+from underrun.records.causes import Cause
 from underrun.records.history import History
 
-Part = Literal["compute", Cause]
-"""What a microsecond can be charged to."""
+Part = str
+"""What a microsecond can be charged to: `compute` or a cause."""
 
 KernelKind = Literal["matmul", "attention", "convolution", "communication", "memory", "other"]
 """`memory` is copies and memsets."""

@@ -3,12 +3,9 @@
 from typing import Literal
 
 from underrun.records import Record
+from underrun.records.causes import Cause
 from underrun.records.jobs import Job
 
-Cause = Literal[
-    "input", "launch", "sync", "copy", "communication", "straggler", "checkpoint", "gc",
-    "compile", "warmup", "host", "hang", "memory_growth", "healthy", "inconclusive",
-]  # fmt: skip
 Trigger = Literal[
     "low_utilization", "utilization_drop", "slowdown", "hang", "memory_growth", "manual", "alert"
 ]
@@ -16,8 +13,8 @@ Trigger = Literal[
 
 ANALYSIS_FILE = "analysis.json.gz"
 """In a capture's directory: an `analysis.Analysis`."""
-SURROUNDINGS_FILE = "surroundings.json.gz"
-"""In a capture's directory: a `recording.Surroundings`."""
+CONTEXT_FILE = "surroundings.json.gz"
+"""In a capture's directory: a `recording.NodeContext`."""
 
 
 class Verdict(Record, frozen=True, omit_defaults=True):

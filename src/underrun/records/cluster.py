@@ -7,7 +7,8 @@ from msgspec import Meta
 
 from underrun.records import Record
 from underrun.records.analysis import Analysis
-from underrun.records.captures import Capture, CapturedNode, Cause
+from underrun.records.captures import Capture, CapturedNode
+from underrun.records.causes import Cause
 from underrun.records.messages import CaptureOptions, Count, Name, Target
 
 MAX_ALERT_KEYS = 256

@@ -4,7 +4,7 @@ A field is only ever added, with a default. Every name in here is the user's tex
 """
 
 from underrun.records import Record
-from underrun.records.captures import Cause
+from underrun.records.causes import Cause
 from underrun.records.recording import Frame
 
 Series = tuple[float | None, ...]

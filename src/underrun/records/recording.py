@@ -74,7 +74,7 @@ class Recording(Record, frozen=True):
     world_size: int | None = None
 
 
-class GpuMoment(Record, frozen=True, omit_defaults=True):
+class GpuPoint(Record, frozen=True, omit_defaults=True):
     at: float
     """Seconds since the epoch, like every `at`."""
     utilization_ratio: float | None = None
@@ -82,13 +82,13 @@ class GpuMoment(Record, frozen=True, omit_defaults=True):
     slowed_by: tuple[str, ...] | None = None
 
 
-class HostMoment(Record, frozen=True, omit_defaults=True):
+class HostPoint(Record, frozen=True, omit_defaults=True):
     at: float
     cpu_utilization_ratio: float | None = None
     memory_available_bytes: int | None = None
 
 
-class ProcessMoment(Record, frozen=True, omit_defaults=True):
+class ProcessPoint(Record, frozen=True, omit_defaults=True):
     at: float
     usage: ProcessUsage | None = None
     gpu_allocated_bytes: int | None = None
@@ -107,7 +107,7 @@ class Growth(Record, frozen=True):
     seconds_left: float | None = None
 
 
-class Surroundings(Record, frozen=True):
+class NodeContext(Record, frozen=True):
     """What the daemon saw of the job in the minutes before a capture."""
 
     window_s: float | None = None
@@ -117,10 +117,10 @@ class Surroundings(Record, frozen=True):
     gpus: tuple[GpuSample, ...] = ()
     """The job's, as last read."""
     host: HostSample | None = None
-    gpu_history: dict[str, tuple[GpuMoment, ...]] = {}
+    gpu_history: dict[str, tuple[GpuPoint, ...]] = {}
     """By UUID."""
-    host_history: tuple[HostMoment, ...] = ()
-    process_history: dict[int, tuple[ProcessMoment, ...]] = {}
+    host_history: tuple[HostPoint, ...] = ()
+    process_history: dict[int, tuple[ProcessPoint, ...]] = {}
     """By pid."""
     silent: dict[int, str] = {}
     """Processes whose agent did not answer, by pid, with the reason."""

@@ -1,14 +1,13 @@
 """All that a scrape shows, at one instant."""
 
-from typing import Literal
-
 from underrun.records import Record
-from underrun.records.captures import Cause, Trigger
+from underrun.records.captures import Trigger
+from underrun.records.causes import Cause
 from underrun.records.jobs import Job
 from underrun.records.samples import GpuSample, HostSample, ProcessUsage, SourceState
 
-IdleCause = Literal["unused", Cause]
-"""A GPU is `unused` while it is allocated and no process is on it."""
+IdleCause = str
+"""A cause, or `unused` for a GPU that is allocated and has no process on it."""
 
 
 class Progress(Record, frozen=True):

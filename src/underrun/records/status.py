@@ -3,7 +3,8 @@
 from typing import Literal
 
 from underrun.records import Record
-from underrun.records.captures import Cause, Trigger
+from underrun.records.captures import Trigger
+from underrun.records.causes import Cause
 from underrun.records.jobs import Job
 from underrun.records.samples import GpuSample, HostSample, SourceState
 

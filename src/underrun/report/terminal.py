@@ -16,6 +16,7 @@ from underrun.records.analysis import (
     TraceAnalysis,
 )
 from underrun.records.captures import Verdict
+from underrun.records.causes import about
 from underrun.report import digest, history, wording
 from underrun.report.wording import percent, time
 
@@ -76,15 +77,15 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
 
 def _print_verdict(verdict: Verdict, max_speedup: float | None, console: Console) -> None:
     colour = {"healthy": "green", "inconclusive": "yellow"}.get(verdict.cause, "red")
-    cause = (verdict.cause, f"bold {colour}")
-    _print(Text.assemble(cause, (f": {wording.HEADLINES[verdict.cause]}", "bold")), console)
+    cause = (text.printable(verdict.cause), f"bold {colour}")
+    _print(Text.assemble(cause, (f": {about(verdict.cause).title}", "bold")), console)
     _print(_text(verdict.summary), console)
     rank = None if verdict.rank is None else f"rank {verdict.rank}"
     gain = (
         f"at most {wording.speedup(max_speedup)} as fast, for the whole job" if max_speedup else ""
     )
     fields = [
-        ("Next" if verdict.cause in ("healthy", "inconclusive") else "Fix", verdict.advice),
+        ("Fix" if about(verdict.cause).is_fault else "Next", verdict.advice),
         ("Where", ", ".join(filter(None, (rank, verdict.node, verdict.location)))),
         ("Gain", gain),
     ]
@@ -136,7 +137,7 @@ def _print_shares(shares: Sequence[digest.Share], blamed: str, console: Console)
     for share in shares:
         colour = {"compute": "green", "other": "dim", blamed: "red"}.get(share.name, "yellow")
         bar = Text("█" * round(share.ratio * BAR_WIDTH) or "▏", colour)
-        table.add_row(Text(share.name), Text(time(share.time_us)), Text(percent(share.ratio)), bar)
+        table.add_row(_text(share.name), Text(time(share.time_us)), Text(percent(share.ratio)), bar)
     _print(table, console)
 
 

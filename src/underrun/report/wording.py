@@ -5,43 +5,7 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from underrun import text
-from underrun.records.analysis import Part
-from underrun.records.captures import Cause
 from underrun.records.recording import Frame
-
-HEADLINES: dict[Cause, str] = {
-    "input": "The job waits for its data",
-    "launch": "Kernels are too small to keep the GPU busy",
-    "sync": "The host keeps stopping to wait for the GPU",
-    "copy": "Copies hold up compute",
-    "communication": "Communication holds up compute",
-    "straggler": "One rank keeps the others waiting",
-    "checkpoint": "Saving checkpoints stalls the job",
-    "gc": "Garbage collection stalls the job",
-    "compile": "Compilation stalls the job",
-    "warmup": "The job is still warming up",
-    "host": "Host code holds up the job",
-    "hang": "The job has stopped making steps",
-    "memory_growth": "Memory keeps growing",
-    "healthy": "The job spends its time computing",
-    "inconclusive": "The evidence is too thin for a verdict",
-}
-
-MEANINGS: dict[Part, str] = {
-    "compute": "useful work",
-    "input": "the next batch is not ready",
-    "launch": "the host issues work too slowly",
-    "sync": "the host stops to read results",
-    "copy": "transfers not hidden by compute",
-    "communication": "collectives not hidden by compute",
-    "straggler": "waiting for a late rank",
-    "checkpoint": "the host is saving",
-    "gc": "Python collects garbage",
-    "compile": "the host is compiling",
-    "warmup": "first-use costs",
-    "host": "other host code runs or sleeps",
-    "inconclusive": "the trace does not say",
-}
 
 _INSTALLED = re.compile(r"^.*/(?:(?:site|dist)-packages|lib/python[\d.]+)/")
 _CPP_NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")

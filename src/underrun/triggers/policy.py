@@ -6,7 +6,8 @@ from typing import Literal
 from msgspec.structs import replace
 
 from underrun.records import Record
-from underrun.records.captures import Cause, Trigger
+from underrun.records.captures import Trigger
+from underrun.records.causes import Cause
 from underrun.records.jobs import Job
 from underrun.settings.schema import Triggers
 from underrun.text import duration

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from underrun.records import Record
 from underrun.records.captures import Trigger
-from underrun.records.recording import Growth, ProcessMoment
+from underrun.records.recording import Growth, ProcessPoint
 from underrun.records.snapshot import Progress
 from underrun.records.status import State, TriggerState
 from underrun.settings.schema import Rule, Triggers
@@ -97,12 +97,12 @@ class Watch:
                 Slice(now - since, max(steps, 0), busy), drop.for_s, 1 - drop.by, longest_s
             )
 
-    def observe_memory(self, now: float, pid: int, moment: ProcessMoment, rules: Triggers) -> None:
+    def observe_memory(self, now: float, pid: int, point: ProcessPoint, rules: Triggers) -> None:
         if self._warmup_left_s(rules) > 0:
             return
-        usage, for_s = moment.usage, rules.memory_growth.for_s
+        usage, for_s = point.usage, rules.memory_growth.for_s
         readings = {
-            "gpu": (moment.gpu_allocated_bytes, moment.gpu_headroom_bytes),
+            "gpu": (point.gpu_allocated_bytes, point.gpu_headroom_bytes),
             "host": (usage.private_bytes, usage.memory_headroom_bytes) if usage else (None, None),
         }
         self._growth = None

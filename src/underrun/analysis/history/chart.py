@@ -8,7 +8,7 @@ import numpy as np
 from underrun.analysis.history import stacks
 from underrun.analysis.history.past import Past
 from underrun.analysis.intervals import Floats
-from underrun.records.captures import Cause
+from underrun.records.causes import Cause
 from underrun.records.history import Chart, Series, ThreadStack
 
 COLUMNS = 120
@@ -37,16 +37,16 @@ def draw(past: Past, spent: Mapping[Cause, Floats]) -> Chart | None:
     # What samples charged to a line holds only for the window that they were taken in.
     times = {str(c): np.where(past.window, t, past.spent.get(c, 0)) for c, t in spent.items()}
     times = {"other": np.maximum(past.duration - sum(times.values()), 0), **times}
-    usages = [(moment.at, moment.usage) for moment in past.moments if moment.usage]
+    usages = [(point.at, point.usage) for point in past.points if point.usage]
     cpu = [(at, usage.cpu_seconds) for at, usage in usages if usage.cpu_seconds is not None]
-    allocated = [(moment.at, moment.gpu_allocated_bytes) for moment in past.moments]
-    used = [(moment.at, moment.memory_used_bytes) for moment in past.gpu_moments]
+    allocated = [(point.at, point.gpu_allocated_bytes) for point in past.points]
+    used = [(point.at, point.memory_used_bytes) for point in past.gpu_points]
     wall = edges + past.epoch_s
     return Chart(
         round(float(span_s), 3),
         {name: _series(1e6 * in_columns(t) / steps) for name, t in times.items() if t.any()},
         tuple((in_columns(past.column("evaluation")) > 0).tolist()),
-        _resample(wall, ((m.at, m.utilization_ratio) for m in past.gpu_moments)),
+        _resample(wall, ((m.at, m.utilization_ratio) for m in past.gpu_points)),
         _resample(wall, allocated if past.uses_cuda else used),
         _resample(wall, ((at, usage.resident_bytes) for at, usage in usages)),
         _resample(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from underrun import stored
 from underrun.errors import UnderrunError
 from underrun.protocol import STEP_COLUMNS
-from underrun.records.recording import Frame, Recording, Surroundings
+from underrun.records.recording import Frame, NodeContext, Recording
 from underrun.text import printable
 
 MAX_BYTES = 32 * 2**20
@@ -23,9 +23,9 @@ _MAX_NUMBER = 1e12
 _ROW = np.dtype([(name, "<f8") for name in STEP_COLUMNS])
 
 
-def read_surroundings(path: Path) -> Surroundings:
-    surroundings: Surroundings = stored.decode(path.name, path, Surroundings, MAX_BYTES)
-    return surroundings
+def read_context(path: Path) -> NodeContext:
+    context: NodeContext = stored.decode(path.name, path, NodeContext, MAX_BYTES)
+    return context
 
 
 def read_recording(path: Path) -> Recording:

@@ -8,7 +8,7 @@ from underrun.analysis.history.past import Past
 from underrun.analysis.wording import percent, sentences
 from underrun.records.captures import Verdict
 from underrun.records.history import Remark
-from underrun.records.recording import GpuMoment
+from underrun.records.recording import GpuPoint
 
 BUSY = 0.8
 """Utilization from which a GPU counts as kept fed."""
@@ -43,27 +43,27 @@ def add(verdict: Verdict, remarks: Sequence[Remark]) -> Verdict:
 
 
 def _slowdown(past: Past, kind: str) -> Remark | None:
-    share = _share([m for m in past.gpu_moments if past.in_window(m.at)], kind)
+    share = _share([m for m in past.gpu_points if past.in_window(m.at)], kind)
     if share < _SLOWED_SHARE:
         return None
     # A GPU that is merely busy runs at its power cap. That is news only if steps slowed with it.
     if kind == "power" and (past.utilization or 0) >= BUSY:
-        before = _share([m for m in past.gpu_moments if not past.in_window(m.at)], kind)
+        before = _share([m for m in past.gpu_points if not past.in_window(m.at)], kind)
         if not past.usual_s or share < before + _SLOWED_SHARE:
             return None
     summary = f"A {kind} slowdown held the GPU's clocks down {percent(share)} of the time."
     return Remark(summary, _SLOWDOWNS[kind])
 
 
-def _share(moments: Sequence[GpuMoment], kind: str) -> float:
-    known = [moment.slowed_by for moment in moments if moment.slowed_by is not None]
+def _share(points: Sequence[GpuPoint], kind: str) -> float:
+    known = [point.slowed_by for point in points if point.slowed_by is not None]
     return sum(kind in reasons for reasons in known) / (len(known) or 1)
 
 
 def _batch(past: Past) -> Remark | None:
-    own = [gpu for gpu in past.surroundings.gpus if gpu.uuid in past.process.gpus]
+    own = [gpu for gpu in past.context.gpus if gpu.uuid in past.process.gpus]
     total = min((gpu.memory_total_bytes or 0 for gpu in own), default=0)
-    peak = max((moment.memory_used_bytes or 0 for moment in past.gpu_moments), default=0)
+    peak = max((point.memory_used_bytes or 0 for point in past.gpu_points), default=0)
     busy = past.utilization
     if not (total and peak) or busy is None or max(busy, peak / total) > _HALF_EMPTY:
         return None

@@ -64,8 +64,8 @@ def find(past: Past) -> tuple[Hang, Verdict] | None:
     doing, advice = _STATES[state]
     at = f" at {stacks.location(line)}" if line else ""
     where = f"The training thread is {doing}{at}." if stack else None
-    if silence := past.surroundings.silent.get(past.process.pid):
-        stopped = any(moment.usage and moment.usage.stopped for moment in past.moments[-1:])
+    if silence := past.context.silent.get(past.process.pid):
+        stopped = any(point.usage and point.usage.stopped for point in past.points[-1:])
         doing, advice = _STOPPED if stopped else _HOLDS_GIL
         silence = printable(f"{silence[:1].upper()}{silence[1:]}.")
         where = sentences(silence, f"It is{at}." if at else None)
@@ -75,7 +75,7 @@ def find(past: Past) -> tuple[Hang, Verdict] | None:
     waits = state in ("collective", "backward") and not silence
     # Any line can wait for a peer, on a collective's handle or on the GPU, but not a new one.
     stuck = not waits and (state != "other" or (strayed and not past.uses_cuda))
-    age_s = recording.step_age_s or past.surroundings.window_s
+    age_s = recording.step_age_s or past.context.window_s
     since = f" for {duration(age_s)}" if age_s else ""
     after = f", after step {recording.step_count:,}" if recording.step_count else ""
     summary = sentences(f"No step has ended{since}{after}.", where, *_other_threads(past))
@@ -122,9 +122,9 @@ def judge(ranks: Sequence[TraceAnalysis]) -> Verdict | None:
 def _is_hung(past: Past) -> bool:
     recording, trigger = past.recording, past.capture.trigger
     if recording.stalled_s is None:  # Its agent gave nothing, or it has made no step.
-        return trigger == "hang" or past.process.pid in past.surroundings.silent
+        return trigger == "hang" or past.process.pid in past.context.silent
     if trigger == "hang":  # It may have moved on since, or be a healthy process of the same job.
-        return recording.stalled_s >= (past.surroundings.window_s or 0) / 2
+        return recording.stalled_s >= (past.context.window_s or 0) / 2
     longest_s = float(past.duration[past.window].max(initial=0))
     return recording.stalled_s >= max(_LEAST_S, _LEAST_STEPS * past.step_s, 2 * longest_s)
 

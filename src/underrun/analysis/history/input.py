@@ -86,7 +86,7 @@ def _workers(past: Past, loader: Loader) -> tuple[str, str]:
     queued = _rate(past, lambda usage: usage.worker_runqueue_seconds) or 0.0
     throttled = _rate(past, lambda usage: usage.throttled_seconds) or 0.0
     cores = _rate(past, lambda usage: usage.cpu_seconds) or 0.0
-    limit = next((m.usage.cpu_limit for m in reversed(past.moments) if m.usage), None)
+    limit = next((m.usage.cpu_limit for m in reversed(past.points) if m.usage), None)
     more_cores = f"More workers will not help. Give the job more cores, or {_CHEAPER}."
     blocked = 1 - (running + queued) / count
     if blocked > _BLOCKED_SHARE and throttled <= _THROTTLED_SHARE:

@@ -10,7 +10,8 @@ from underrun.analysis.history import gpus, hang
 from underrun.analysis.verdict import MAIN_SHARE
 from underrun.analysis.wording import others_wait, rank_name, sentences, took
 from underrun.records.analysis import TraceAnalysis
-from underrun.records.captures import Cause, Verdict
+from underrun.records.captures import Verdict
+from underrun.records.causes import Cause
 from underrun.records.history import History, Stall
 from underrun.text import counted
 

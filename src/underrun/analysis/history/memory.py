@@ -27,7 +27,7 @@ _WORKERS = (
 
 
 def find(past: Past) -> Verdict | None:
-    growth = past.surroundings.growth
+    growth = past.context.growth
     if growth is None or growth.pid != past.process.pid:
         return None
     on_gpu = growth.memory == "gpu"
@@ -52,12 +52,12 @@ def _follows_evaluation(past: Past, growth: Growth) -> bool:
     """Whether memory is nearly level between the readings that no evaluation came between."""
     on_gpu = growth.memory == "gpu"
     readings = [
-        (moment.at - past.epoch_s, used)
-        for moment in past.moments
+        (point.at - past.epoch_s, used)
+        for point in past.points
         if (
-            used := moment.gpu_allocated_bytes
+            used := point.gpu_allocated_bytes
             if on_gpu
-            else moment.usage and moment.usage.private_bytes
+            else point.usage and point.usage.private_bytes
         )
     ]
     evaluated = past.column("evaluation") > 0

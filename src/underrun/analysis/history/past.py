@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from underrun.analysis.history import evidence, stacks
 from underrun.analysis.history.stacks import Activity, Stack
 from underrun.analysis.intervals import Floats
-from underrun.records.captures import Capture, CapturedProcess, Cause
-from underrun.records.recording import Frame, GpuMoment, ProcessMoment, Recording, Surroundings
+from underrun.records.captures import Capture, CapturedProcess
+from underrun.records.causes import Cause
+from underrun.records.recording import Frame, GpuPoint, NodeContext, ProcessPoint, Recording
 from underrun.records.samples import ProcessUsage
 
 Mask = NDArray[np.bool_]
@@ -48,11 +49,11 @@ class Past:
         capture: Capture,
         process: CapturedProcess,
         recording: Recording,
-        surroundings: Surroundings,
+        context: NodeContext,
         span_s: float,
     ) -> None:
         self.capture, self.process = capture, process
-        self.recording, self.surroundings = recording, surroundings
+        self.recording, self.context = recording, context
         self.epoch_s = recording.taken_at - recording.now_s
         """Added to a time, gives seconds since the epoch."""
         self.trigger_s = min(capture.created_at - self.epoch_s, recording.now_s)
@@ -115,20 +116,20 @@ class Past:
         ]
 
     @cached_property
-    def moments(self) -> tuple[ProcessMoment, ...]:
-        return self.surroundings.process_history.get(self.process.pid, ())
+    def points(self) -> tuple[ProcessPoint, ...]:
+        return self.context.process_history.get(self.process.pid, ())
 
     def readings(self, read: Reading) -> list[tuple[float, float]]:
         """One figure of the process's usage wherever it is known, each after its time."""
-        values = ((m.at - self.epoch_s, read(m.usage)) for m in self.moments if m.usage)
+        values = ((m.at - self.epoch_s, read(m.usage)) for m in self.points if m.usage)
         return [(at_s, value) for at_s, value in values if value is not None]
 
     @cached_property
-    def gpu_moments(self) -> list[GpuMoment]:
+    def gpu_points(self) -> list[GpuPoint]:
         """Of its GPUs, up to the trigger. A MIG instance has none."""
-        history = self.surroundings.gpu_history
-        moments = (moment for uuid in self.process.gpus for moment in history.get(uuid, ()))
-        return [moment for moment in moments if moment.at <= self.capture.created_at]
+        history = self.context.gpu_history
+        points = (point for uuid in self.process.gpus for point in history.get(uuid, ()))
+        return [point for point in points if point.at <= self.capture.created_at]
 
     def in_window(self, at: float) -> bool:
         return at - self.epoch_s >= self.start_s
@@ -136,18 +137,18 @@ class Past:
     @cached_property
     def utilization(self) -> float | None:
         """The mean over the window."""
-        ratios = [m.utilization_ratio for m in self.gpu_moments if self.in_window(m.at)]
+        ratios = [m.utilization_ratio for m in self.gpu_points if self.in_window(m.at)]
         known = [ratio for ratio in ratios if ratio is not None]
         return sum(known) / len(known) if known else None
 
     @cached_property
     def uses_cuda(self) -> bool:
         """Its training thread then runs ahead of the work, and any line may wait for the GPU."""
-        return any(moment.gpu_allocated_bytes for moment in self.moments)
+        return any(point.gpu_allocated_bytes for point in self.points)
 
     def _at_the_usual_pace(self, steps: Mask) -> Mask:
         """Judged by stretches, since a trouble may have begun long before the window."""
-        baseline_s = self.surroundings.baseline_step_s
+        baseline_s = self.context.baseline_step_s
         if not baseline_s or self.step_s < SLOWER * baseline_s:
             return np.zeros_like(steps)
         stretch = (self.start_s - self.ended_s[steps]) // (self.window_s / _CHUNKS_IN_A_WINDOW)

@@ -10,7 +10,7 @@ from underrun.analysis.history.past import Past
 from underrun.analysis.intervals import Floats
 from underrun.analysis.verdict import MAIN_SHARE
 from underrun.analysis.wording import percent, sentences
-from underrun.records.captures import Cause
+from underrun.records.causes import Cause
 from underrun.records.history import Stall
 from underrun.text import counted, duration
 
@@ -55,7 +55,7 @@ def find(past: Past, traced: bool) -> Stalls:
     found, added_s = [], {}
     for cause, all_times in spent.items():
         # In a trigger's window, even one stall is what set it off.
-        times = all_times if past.surroundings.window_s else _recurring(past, all_times)
+        times = all_times if past.context.window_s else _recurring(past, all_times)
         if (ratio := _ratio(past, cause, times)) >= _MENTION_SHARE:
             detail, advice, location = explanations[cause](past)
             summary = sentences(_measure(past, cause, times, ratio), detail)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from underrun.analysis.causes import checkpoint
 from underrun.analysis.history import stacks
 from underrun.analysis.history.past import Past, busiest_line
-from underrun.records.captures import Cause
+from underrun.records.causes import Cause
 
 
 class Explanation(NamedTuple):

@@ -12,6 +12,7 @@ from markupsafe import Markup
 from underrun import __version__, text
 from underrun.records.analysis import Analysis, JobAnalysis
 from underrun.records.captures import Capture
+from underrun.records.causes import CAUSES, about
 from underrun.report import digest, history, wording
 from underrun.report.html import charts, views
 
@@ -58,6 +59,8 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(
+        about=about,
+        causes=CAUSES,
         charts=charts,
         digest=digest,
         history=history,

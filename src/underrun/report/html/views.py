@@ -7,6 +7,7 @@ import msgspec
 from markupsafe import Markup
 
 from underrun.records.analysis import Analysis, JobAnalysis, Part, Step, TraceAnalysis
+from underrun.records.causes import about
 from underrun.report import digest, wording
 
 DETAILED_RANKS = 8
@@ -75,7 +76,7 @@ def timeline_json(trace: TraceAnalysis) -> Markup:
     assert trace.timeline is not None
     data = {
         "window_us": trace.window_us,
-        "meanings": wording.MEANINGS,
+        "meanings": {part: about(part).meaning for part in legend(trace)},
         "steps": [(step.number, step.start_us, step.duration_us) for step in trace.steps],
         "labels": [
             (wording.clipped(wording.short_name(label.name), NAME_LIMIT), label.part)
