@@ -29,3 +29,7 @@ def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
+
+
+def fix_ids(verdict):
+    return [fix.id for fix in verdict.fixes]

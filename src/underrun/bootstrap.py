@@ -19,7 +19,11 @@ class Publication:
 
     def __init__(self, socket: Path) -> None:
         root = self._root = published(socket)
-        sources = [_PACKAGE / "protocol.py", *(_PACKAGE / "agent").glob("*.py")]
+        sources = [
+            _PACKAGE / "protocol.py",
+            _PACKAGE / "frames.py",
+            *(_PACKAGE / "agent").glob("*.py"),
+        ]
         files = {root / "_underrun" / p.relative_to(_PACKAGE): p.read_bytes() for p in sources}
         files[root / "_underrun/__init__.py"] = b""
         files[root / "sitecustomize.py"] = (_INSTALLED / "sitecustomize.py").read_bytes()

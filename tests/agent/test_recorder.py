@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from underrun.agent import recorder as module
 from underrun.agent.evaluation import EvaluationDetector
-from underrun.agent.recorder import CHECKPOINT, ROW, Loader, Recorder
+from underrun.agent.recorder import ROW, Loader, Recorder
 from underrun.protocol import STEP_COLUMNS
 
 
@@ -52,7 +52,7 @@ def job():
 
 
 def test_nested_phases_are_counted_once(job):
-    job.spend(CHECKPOINT, 4, inside=lambda: job.collect(2))
+    job.spend("checkpoint", 4, inside=lambda: job.collect(2))
     row = job.step()
     assert (row["duration"], row["checkpoint"], row["gc"], row["data"]) == (7.25, 4, 2, 0.25)
 
@@ -62,7 +62,7 @@ def test_evaluation_is_no_part_of_a_step_but_a_checkpoint_in_it_is(job, sign):
     if sign == "eval":
         job.evaluation.note_sign("model")
     job.fetch(job.validation, 10, with_grad=sign == "eval")
-    job.spend(CHECKPOINT, 4)
+    job.spend("checkpoint", 4)
     row = job.step()
     assert (row["duration"], row["evaluation"], row["data"]) == (5.25, 10, 0.25)
 

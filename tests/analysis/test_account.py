@@ -3,9 +3,10 @@
 import msgspec
 import pytest
 from analysis.simulated import Job
+from support import fix_ids
 
-from underrun.analysis import timeline
-from underrun.analysis.verdict import main_cause
+from underrun.analysis.decide.ranking import main_cause
+from underrun.analysis.figures import timeline
 
 
 def loop(body):
@@ -69,7 +70,7 @@ def test_backward_s_thread_feeds_the_gpu_while_the_loop_waits():
 
     analysis = loop(body)
     assert analysis.verdict.cause == "launch"
-    assert "backward, which runs on the GPU" in analysis.verdict.summary
+    assert analysis.verdict.measurements["backward_ratio"] > 0.9
     hosts = [lane.name for lane in analysis.timeline.lanes if lane.kind == "host"]
     assert hosts == ["Training thread", "Backward thread"]
 
@@ -86,7 +87,7 @@ def test_a_stop_is_charged_with_the_lead_that_it_cost_the_host():
 
     verdict = loop(body).verdict
     assert verdict.cause == "sync"
-    assert "boolean indexing" in verdict.advice
+    assert (verdict.variant, fix_ids(verdict)) == ("dynamic_shape", ["remove_syncs"])
 
 
 @pytest.mark.parametrize(("reads", "cause"), [(False, "launch"), (True, "sync")])
@@ -101,8 +102,7 @@ def test_an_unfused_optimizer_is_named(reads, cause):
 
     verdict = loop(body).verdict
     assert verdict.cause == cause
-    assert "The AdamW optimizer" in verdict.advice
-    assert "fused=True" in verdict.advice
+    assert (fix_ids(verdict)[0], verdict.measurements["optimizer"]) == ("fused_optimizer", "AdamW")
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_overlap_is_the_share_of_collectives_beside_compute():
 def test_launches_without_kernels_are_a_failed_recording():
     analysis = loop(lambda job: job.kernel(1000, count=5, recorded=False))
     assert analysis.verdict.cause == "inconclusive"
-    assert "The recording failed" in analysis.verdict.summary
+    assert analysis.verdict.variant == "lost_kernels"
 
 
 def test_a_host_that_waits_for_an_idle_gpu_shows_work_outside_the_trace():
@@ -145,7 +145,7 @@ def test_a_host_that_waits_for_an_idle_gpu_shows_work_outside_the_trace():
 
     verdict = loop(body).verdict
     assert verdict.cause == "inconclusive"
-    assert "another process" in verdict.advice
+    assert verdict.variant == "unseen_work"
 
 
 def test_a_long_wait_in_a_copy_is_not_launch_where_events_lack_their_arguments():
@@ -207,13 +207,13 @@ def test_a_trace_that_says_it_left_the_gpu_out_is_not_of_a_cpu_job(analyze_bytes
     assert job.analyze().verdict.cause == "healthy"
     analysis = analyze_bytes(b'{"underrun_host_only": true, ' + job.encode()[1:])
     assert (analysis.verdict.cause, analysis.host_only) == ("inconclusive", True)
-    assert "The job uses a GPU" in analysis.verdict.summary
+    assert analysis.verdict.variant == "host_only"
 
 
 def test_a_trace_of_a_thread_that_only_waits_for_others_proves_nothing():
     job = Job()
     job.sleep(50_000, "threading.py(1087): join", "python_function")
-    assert "other threads' ops" in job.analyze().verdict.advice
+    assert job.analyze().verdict.variant == "no_ops"
 
 
 @pytest.mark.parametrize(("stalled", "cause"), [({3}, "healthy"), ({1, 3}, "host"), ({2}, "host")])
@@ -256,7 +256,7 @@ def test_gaps_within_a_graph_are_not_charged_to_the_sync_that_waits_for_it():
 
     verdict = loop(body).verdict
     assert verdict.cause == "launch"
-    assert "queued already" in verdict.summary
+    assert verdict.variant == "queued"
 
 
 def test_many_short_lived_threads_feed_the_gpu_together():
@@ -288,7 +288,7 @@ def test_starting_a_loader_s_workers_is_a_wait_for_input(kind):
 
     verdict = loop(body).verdict
     assert verdict.cause == "input"
-    assert "start of an epoch" in verdict.advice
+    assert (verdict.variant, fix_ids(verdict)[0]) == ("restart", "persistent_workers")
 
 
 def test_a_cause_s_time_a_step_is_of_whole_steps():
@@ -298,23 +298,24 @@ def test_a_cause_s_time_a_step_is_of_whole_steps():
         with job.inside("Optimizer.step#SGD.step"):
             job.kernel(1000)
             job.sync()
-    assert "(30 ms a step)" in job.analyze().verdict.summary
-    assert "1 collection a step" in job.analyze().verdict.summary
+    finding = job.analyze().findings[0]
+    steps, collections = (finding.measurements[key] for key in ("steps", "count"))
+    assert (finding.time_us / steps, collections / steps) == pytest.approx((30_000, 1), rel=0.01)
 
 
 def test_a_host_that_waits_for_a_busy_gpu_is_cleared_of_blame():
     verdict = loop(lambda job: (job.kernel(10_000), job.sync())).verdict
     assert verdict.cause == "healthy"
-    assert "`cudaDeviceSynchronize` is its wait for that work" in verdict.summary
+    assert verdict.measurements["waits_in"] == "cudaDeviceSynchronize"
 
 
-@pytest.mark.parametrize(("trains", "words"), [(True, "FSDP"), (False, "fewer GPUs")])
-def test_advice_on_collectives_fits_the_op_and_the_job(trains, words):
+@pytest.mark.parametrize(("trains", "variant"), [(True, "sharding"), (False, "no_backward")])
+def test_advice_on_collectives_fits_the_op_and_the_job(trains, variant):
     def body(job):
         job.kernel(1000, op="autograd::engine::evaluate_function: Mm" if trains else "aten::mm")
         job.kernel(3000, "ncclDevKernel_Generic(ncclDevComm*)", "c10d::_allgather_base_")
 
-    assert words in loop(body).verdict.advice
+    assert loop(body).verdict.variant == variant
 
 
 def test_a_sample_of_a_trace_s_events_proves_nothing():
@@ -322,13 +323,14 @@ def test_a_sample_of_a_trace_s_events_proves_nothing():
     job.kernel(2, count=200)
     for index, event in enumerate(job.events):
         event["args"]["Ev Idx"] = 50 * index
-    assert "At face value the cause is launch" in job.analyze().verdict.summary
+    verdict = job.analyze().verdict
+    assert (verdict.variant, verdict.measurements["apparent_cause"]) == ("thinned", "launch")
 
 
 def test_a_moment_of_work_does_not_show_health():
     job = Job()
     job.kernel(500)
-    assert "too little" in job.analyze().verdict.summary
+    assert job.analyze().verdict.variant == "too_short"
 
 
 def test_steps_are_counted_from_the_optimizer_where_none_is_marked():

@@ -6,7 +6,7 @@ import pytest
 from analysis.simulated import Job
 
 from underrun.analysis import analyze, compare
-from underrun.analysis.figures import TOP
+from underrun.analysis.figures.totals import TOP
 
 
 def underrun(*arguments):
@@ -46,7 +46,7 @@ def test_compare_names_what_changed(recorded):
     result = json.loads(underrun("compare", recorded("host"), recorded("healthy"), "--json").stdout)
     assert (result["per"], result["parts"][0]["name"]) == ("step", "host")
     assert result["speedup"] == pytest.approx(3.3, abs=0.1)
-    assert "from host to healthy" in result["summary"]
+    assert (result["before"]["cause"], result["after"]["cause"]) == ("host", "healthy")
 
 
 def job(kernel_us, steps):
@@ -59,7 +59,7 @@ def job(kernel_us, steps):
 
 def test_a_comparison_is_per_step_whatever_the_number_of_steps():
     comparison = compare(job(10_000, steps=2), job(20_000, steps=6))
-    assert "2.00 times as long" in comparison.summary
+    assert comparison.speedup == pytest.approx(0.5, abs=0.002)
     assert [(k.before_us, k.after_us) for k in comparison.kernels] == [(10_000, 20_000)]
 
 

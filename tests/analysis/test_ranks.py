@@ -1,6 +1,7 @@
 import msgspec
 import pytest
 from analysis.simulated import Job
+from support import fix_ids
 
 from underrun.analysis import analyze, combine, without_timelines
 from underrun.errors import UnderrunError
@@ -29,8 +30,8 @@ def combined(*jobs):
 def test_the_straggler_is_the_rank_that_does_not_wait():
     analysis = combined(rank(2, load=20_000), rank(0, wait=20_000), rank(1, wait=20_000))
     assert (analysis.verdict.cause, analysis.verdict.rank) == ("straggler", 2)
-    assert "Its own cause is input" in analysis.verdict.summary
-    assert "num_workers" in analysis.verdict.advice
+    assert analysis.verdict.measurements["own_cause"] == "input"
+    assert fix_ids(analysis.verdict)[0] == "more_workers"
     assert [lag.late_us for lag in analysis.lags] == [0, 0, 20_000]
     assert analysis.breakdown_us["straggler"] == pytest.approx(4 * 20_000 * 2 / 3)
 
@@ -38,7 +39,7 @@ def test_the_straggler_is_the_rank_that_does_not_wait():
 def test_a_rank_with_more_to_compute_is_a_straggler():
     verdict = combined(rank(0, compute=20_000), rank(1, wait=10_000)).verdict
     assert (verdict.cause, verdict.rank) == ("straggler", 0)
-    assert "Its own cause is compute" in verdict.summary
+    assert (verdict.measurements["own_cause"], fix_ids(verdict)) == ("compute", ["balance_ranks"])
 
 
 def test_half_the_ranks_can_be_late():
@@ -119,12 +120,7 @@ def test_the_runs_in_several_subfolders_are_not_mixed(tmp_path):
     assert len(analyze(list(tmp_path.iterdir())).ranks) == 2
 
 
-def test_the_job_s_cause_is_not_among_its_lesser_causes():
-    verdict = combined(rank(0, wait=20_000), rank(1, wait=20_500)).verdict
-    assert "Lesser causes: communication" not in verdict.summary
-
-
-def test_the_summary_gives_the_share_that_the_breakdown_does():
+def test_the_verdict_gives_the_share_that_the_breakdown_does():
     analysis = combined(rank(0, load=90_000), rank(1, load=10_000, first=4))
     share = analysis.breakdown_us["input"] / sum(analysis.breakdown_us.values())
-    assert f"input takes {share:.0%} of the time" in analysis.verdict.summary
+    assert analysis.verdict.measurements["ratio"] == pytest.approx(share)

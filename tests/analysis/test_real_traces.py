@@ -8,25 +8,26 @@ from underrun.analysis import analyze
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause", "words"),
+    ("fault", "cause", "variant", "fix", "measured"),
     [
-        ("healthy", "healthy", "float32"),
-        ("healthy_item", "healthy", "computed 96%"),
-        ("input", "input", "num_workers=0"),
-        ("launch", "launch", "reduce-overhead"),
-        ("sync", "sync", "100 round trips a step, most from `aten::item`"),
-        ("copy", "copy", "Pageable memory"),
-        ("host", "host", "after `aten::item`"),
-        ("checkpoint", "checkpoint", "576 MiB"),
-        ("compile", "compile", "keeps recompiling"),
+        ("healthy", "healthy", "float32", "mixed_precision", {}),
+        ("healthy_item", "healthy", "float32", "mixed_precision", {"compute_ratio": 0.96}),
+        ("input", "input", "no_workers", "more_workers", {}),
+        ("launch", "launch", "eager", "cuda_graphs", {}),
+        ("sync", "sync", "item", "remove_syncs", {"count": 300, "op": "aten::item"}),
+        ("copy", "copy", "pageable", "pin_memory", {}),
+        ("host", "host", "code", "move_host_work", {"after_op": "aten::item"}),
+        ("checkpoint", "checkpoint", None, "save_less_often", {"copied_bytes": 576 * 2**20}),
+        ("compile", "compile", "recurring", "fixed_shapes", {}),
         # Without stacks or the agent's ranges, a collection leaves nothing but a gap.
-        ("gc", "host", "--stacks"),
+        ("gc", "host", "code", "move_host_work", {"has_stacks": False}),
     ],
 )
-def test_a_fault_planted_on_a_gpu_is_named(fault, cause, words, recorded):
+def test_a_fault_planted_on_a_gpu_is_named(fault, cause, variant, fix, measured, recorded):
     analysis = analyze([recorded(fault)])
-    assert analysis.verdict.cause == cause
-    assert words in f"{analysis.verdict.summary} {analysis.verdict.advice}"
+    verdict = analysis.verdict
+    assert (verdict.cause, verdict.variant, verdict.fixes[0].id) == (cause, variant, fix)
+    assert {key: verdict.measurements[key] for key in measured} == pytest.approx(measured, rel=0.01)
     assert sum(analysis.breakdown_us.values()) == pytest.approx(analysis.window_us)
     assert (analysis.step_count, analysis.warnings) == (3, ())
     assert "H200" in analysis.gpu.name
@@ -36,7 +37,7 @@ def test_a_fault_planted_on_a_gpu_is_named(fault, cause, words, recorded):
 def test_a_fault_planted_in_a_cpu_job_is_named(cause, cpu_traces):
     analysis = analyze([cpu_traces / f"{cause}.json"])
     assert (analysis.verdict.cause, analysis.gpu) == (cause, None)
-    assert "judged on the training thread's time" in analysis.verdict.summary
+    assert analysis.verdict.measurements["on_gpu"] is False
 
 
 def test_stacks_give_the_job_s_own_function(cpu_traces):
@@ -50,7 +51,7 @@ def test_a_late_gloo_rank_is_named_with_its_own_cause(job, cpu_traces):
     analysis = analyze([cpu_traces / job])
     assert (analysis.verdict.cause, analysis.verdict.rank) == ("straggler", 1)
     assert [rank.verdict.cause for rank in analysis.ranks] == ["communication", "host"]
-    assert "Its own cause is host" in analysis.verdict.summary
+    assert analysis.verdict.measurements["own_cause"] == "host"
 
 
 def test_a_sleep_right_after_ddp_s_backward_is_not_communication(cpu_traces):

@@ -34,7 +34,7 @@ def test_py_spy_gives_the_line_that_holds_the_gil():
     with Daemon(WITH_PY_SPY, HANG) as daemon:
         daemon.train("stalls.py", "hold_the_gil").process.send_signal(signal.SIGUSR1)
         (capture,) = wait_until(lambda: daemon.captures("done"), "a capture")
-    assert "GIL" in capture["verdict"]["summary"]
+    assert capture["verdict"]["variant"] == "holding the GIL"
     assert capture["verdict"]["location"].endswith(f":{line_of('Holds the GIL')} in hold_the_gil")
 
 

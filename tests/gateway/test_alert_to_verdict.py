@@ -54,7 +54,7 @@ def test_all_ranks_are_captured_over_the_same_steps_and_the_slow_one_is_named(cl
         "alert UnderrunLowUtilization fires",
     )
     assert (verdict["rank"], verdict["node"]) == (1, socket.gethostname())
-    assert "own cause is input" in verdict["summary"]
+    assert verdict["measurements"]["own_cause"] == "input"
     assert [(n["address"], n["ranks"], n["note"]) for n in capture["nodes"]] == [
         (fast.daemon.url, [0], None),
         (slow.daemon.url, [1], None),

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from underrun.analysis import compare
 from underrun.analysis.capture import analyze_capture
-from underrun.analysis.history.evidence import MAX_BYTES
+from underrun.analysis.evidence.files import MAX_BYTES
 from underrun.errors import UnderrunError
 from underrun.protocol import STEP_COLUMNS
 from underrun.records.analysis import Analysis
@@ -109,3 +109,20 @@ def test_any_numbers_give_a_verdict_that_can_be_stored_and_shown(
     assert len(analysis.ranks) == 2
     assert analysis.verdict.cause in render(analysis, title="")
     print_analysis(analysis, Console(file=io.StringIO()))
+
+
+def test_columns_are_found_by_name_and_unknown_ones_are_skipped(capture, process):
+    job = process().train(300, SAVE, every=20)
+    stored, recording = capture.store(job), job.recording()
+    expected = analyze_capture(stored, capture.path)
+    names = ("later", *reversed([name for name in STEP_COLUMNS if name != "compile"]))
+    rows = [
+        {**dict(zip(STEP_COLUMNS, row, strict=True)), "later": float("nan")} for row in job.rows
+    ]
+    steps = b"".join(struct.pack(f"<{len(names)}d", *map(row.get, names)) for row in rows)
+    newer = msgspec.to_builtins(replace(recording, steps=steps, step_columns=names))
+    for table in ("frames", "samples"):
+        newer[table] = [[*row, "later"] for row in newer[table]]
+    capture.write("100.recording", newer)
+    assert analyze_capture(stored, capture.path) == expected
+    assert expected.verdict.cause == "checkpoint"

@@ -50,7 +50,7 @@ def test_an_occasional_straggler_is_named_with_its_own_cause(
 ):
     verdict = capture(*stalled(process, stalls, trace)).verdict
     assert (verdict.cause, verdict.rank) == ("straggler", rank)
-    assert f"own cause is {own}" in verdict.summary
+    assert verdict.measurements["own_cause"] == own
     assert verdict.location.startswith(f"train.py:{line} ")
 
 
@@ -94,25 +94,26 @@ def test_a_hang_names_the_odd_rank_out_at_the_users_line(capture, process, stack
 def test_ranks_that_all_wait_point_to_the_other_nodes(capture, process):
     verdict = capture(*hung(process, [BARRIER] * 2, world_size=8), trigger="hang").verdict
     assert (verdict.cause, verdict.rank, verdict.location) == ("hang", None, "train.py:28 in main")
-    assert "6 more ranks" in verdict.summary
+    assert verdict.measurements["absent_ranks"] == 6
 
 
 def test_a_deadlock_names_the_other_thread(capture, process):
     job = process().train(100).hang(QUEUE)
     job.threads |= {"uploader": "train.py:90:upload lib/threading.py:9:run", "idle": "lib/a.py:1:f"}
-    summary = capture(job, trigger="hang").verdict.summary
-    assert "`uploader` is at train.py:90 in upload" in summary
-    assert "idle" not in summary
+    threads = capture(job, trigger="hang").verdict.measurements["threads"]
+    assert threads == [["uploader", "train.py:90 in upload"]]
 
 
-@pytest.mark.parametrize(("stopped", "fix"), [(True, "kill -CONT"), (False, "py-spy")])
-def test_a_silent_rank_is_the_odd_one_even_without_stacks(capture, process, stopped, fix):
+@pytest.mark.parametrize(("stopped", "doing"), [(True, "stopped"), (False, "holding the GIL")])
+def test_a_silent_rank_is_the_odd_one_even_without_stacks(capture, process, stopped, doing):
     ranks = hung(process, [BACKWARD] * 3)
     ranks[1].silent, ranks[1].usage = "it is silent", lambda at: ProcessUsage(stopped=stopped)
-    verdict = capture(*ranks, trigger="hang").verdict
-    assert (verdict.cause, verdict.rank) == ("hang", 1)
-    assert "It is silent." in verdict.summary
-    assert fix in verdict.advice
+    analysis = capture(*ranks, trigger="hang")
+    assert (analysis.verdict.cause, analysis.verdict.rank) == ("hang", 1)
+    assert (analysis.ranks[1].history.hang.silent, analysis.ranks[1].verdict.variant) == (
+        True,
+        doing,
+    )
 
 
 def test_a_capture_that_was_asked_for_finds_a_hang_too(capture, process):

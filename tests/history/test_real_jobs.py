@@ -3,6 +3,7 @@
 import pytest
 from harness import JOB_PYTHON, Daemon
 
+FIXES = {"checkpoint": "save_less_often", "host": "move_host_work", "input": "faster_storage"}
 JOB = """
 import io, time, torch
 
@@ -33,14 +34,14 @@ for step, batch in enumerate(torch.utils.data.DataLoader(Rows(), num_workers={wo
 
 
 @pytest.mark.parametrize(
-    ("stall", "workers", "cause", "line", "says"),
+    ("stall", "workers", "cause", "line", "measured"),
     [
-        ("torch.save(Slow(), io.BytesIO())", 0, "checkpoint", "torch.save", "every 150 steps"),
-        ("report()", 0, "host", "time.sleep(1)", "in report"),
-        ("pass", 1, "input", "for step", "blocked on I/O"),
+        ("torch.save(Slow(), io.BytesIO())", 0, "checkpoint", "torch.save", {"every_steps": 150}),
+        ("report()", 0, "host", "time.sleep(1)", {"every_steps": 150}),
+        ("pass", 1, "input", "for step", {"workers": 1}),
     ],
 )
-def test_a_capture_names_the_cause_and_the_line(tmp_path, stall, workers, cause, line, says):
+def test_a_capture_names_the_cause_and_the_line(tmp_path, stall, workers, cause, line, measured):
     source = JOB.format(stall=stall, workers=workers)
     script = tmp_path / "job.py"
     script.write_text(source)
@@ -51,4 +52,6 @@ def test_a_capture_names_the_cause_and_the_line(tmp_path, stall, workers, cause,
     number = int(verdict["location"].removeprefix(f"{script}:").split()[0])
     assert verdict["cause"] == cause
     assert line in source.splitlines()[number - 1]
-    assert says in verdict["summary"]
+    assert measured.items() <= verdict["measurements"].items()
+    assert verdict["fixes"][0]["id"] == FIXES[cause]
+    assert verdict["max_speedup"] > 1

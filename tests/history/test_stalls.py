@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support import fix_ids
 
 from underrun.records.recording import Growth
 from underrun.records.samples import ProcessUsage
@@ -21,6 +22,14 @@ STALLS = {
 }
 
 
+def remarks(analysis):
+    return {remark.variant: remark.measurements for remark in analysis.history.remarks}
+
+
+def slowed_by(analysis):
+    return list(remarks(analysis).get("slow_clocks", {}).get("slowed_ratios", ()))
+
+
 @pytest.mark.parametrize("trigger", ["slowdown", "manual"])
 @pytest.mark.parametrize("trace", ["healthy", None])
 @pytest.mark.parametrize("cause", STALLS)
@@ -31,8 +40,8 @@ def test_a_stall_every_few_hundred_steps_is_named_though_no_trace_shows_it(
     job = process(trace=trace).train(2000).train(1250, (6, stack, phase), every=300)
     verdict = capture(job, trigger=trigger).verdict
     assert (verdict.cause, verdict.location) == (cause, location)
-    assert "about every 300 steps" in verdict.summary
-    assert ("did not show it" in verdict.summary) == bool(trace)
+    assert verdict.measurements["every_steps"] == 300
+    assert verdict.measurements.get("missed_by_steps") == (3 if trace else None)
 
 
 def test_noisy_steps_leave_the_verdict_to_the_trace(capture, process):
@@ -67,9 +76,9 @@ def test_the_cause_that_grew_comes_before_a_larger_one_that_did_not(capture, pro
         if step > 1000:
             job.spend(0.08, SAVE, "checkpoint")
         job.train(1, (0.1, FETCH, "data"))
-    verdict = capture(job, baseline_step_s=0.12).verdict
-    assert verdict.cause == "checkpoint"
-    assert "Lesser causes: input" in verdict.summary
+    analysis = capture(job, baseline_step_s=0.12)
+    assert analysis.verdict.cause == "checkpoint"
+    assert [stall.cause for stall in analysis.history.stalls] == ["checkpoint", "input"]
 
 
 def test_the_line_that_grew_comes_before_a_busier_one_that_did_not(capture, process):
@@ -100,7 +109,7 @@ def test_samples_give_a_line_to_the_pauses_of_a_trace(capture, process):
     job = process(trace="host").train(500, (0.05, LOG))
     verdict = capture(job, trigger="low_utilization", baseline_step_s=0.07).verdict
     assert (verdict.cause, verdict.location) == ("host", "train.py:50 in report")
-    assert "--stacks" not in verdict.advice
+    assert verdict.fixes[0].location == verdict.location
 
 
 def test_a_trace_knows_better_what_a_line_in_every_step_waits_for(capture, process):
@@ -136,21 +145,21 @@ def test_a_rare_stall_that_the_trace_caught_by_chance_is_left_out(capture, proce
     assert capture(process(trace=trace).train(20), trigger="manual").verdict.cause == "checkpoint"
     verdict = capture(process(trace=trace).train(3000), trigger="manual").verdict
     assert verdict.cause == "healthy"
-    assert "also caught a checkpoint stall" in verdict.summary
+    assert verdict.measurements["left_out"] == "checkpoint"
 
 
 @pytest.mark.parametrize(
-    ("running", "queued", "throttled", "limit", "says"),
+    ("running", "queued", "throttled", "limit", "variant", "fix"),
     [
-        (1.9, 0.0, 0.0, 16, "too few"),
-        (0.9, 1.0, 0.0, 16, "short of CPU: ready to run"),
-        (1.9, 0.0, 0.0, 2, "short of CPU: the job uses"),
-        (0.5, 0.0, 0.6, 0.5, "quota of 0.5 cores throttled"),
-        (0.1, 0.0, 0.0, 16, "blocked on I/O"),
+        (1.9, 0.0, 0.0, 16, "too_few_workers", "more_workers"),
+        (0.9, 1.0, 0.0, 16, "no_core", "more_cores"),
+        (1.9, 0.0, 0.0, 2, "all_cores", "more_cores"),
+        (0.5, 0.0, 0.6, 0.5, "throttled", "more_cores"),
+        (0.1, 0.0, 0.0, 16, "blocked", "faster_storage"),
     ],
 )
 def test_input_says_what_holds_the_workers_back(
-    capture, process, running, queued, throttled, limit, says
+    capture, process, running, queued, throttled, limit, variant, fix
 ):
     job = process(trace="input", workers=2).train(2000).train(600, (0.04, FETCH, "data"))
     job.usage = lambda at: ProcessUsage(
@@ -162,15 +171,17 @@ def test_input_says_what_holds_the_workers_back(
     )
     verdict = capture(job).verdict
     assert (verdict.cause, verdict.location) == ("input", "train.py:19 in main")
-    assert says in verdict.summary
+    assert (verdict.variant, fix_ids(verdict)[0]) == (variant, fix)
 
 
-@pytest.mark.parametrize(("persistent", "fix"), [(False, "persistent_workers"), (True, "longer")])
+@pytest.mark.parametrize(
+    ("persistent", "fix"), [(False, "persistent_workers"), (True, "longer_epochs")]
+)
 def test_input_tells_the_start_of_an_epoch_apart(capture, process, persistent, fix):
     job = process(workers=4, persistent=persistent).train(1500, (1, FETCH, "data", True), every=40)
     verdict = capture(job, trigger="low_utilization").verdict
     assert verdict.cause == "input"
-    assert fix in verdict.advice
+    assert fix_ids(verdict) == [fix]
 
 
 @pytest.mark.parametrize(
@@ -182,13 +193,13 @@ def test_a_slowdown_of_the_clocks_is_named_unless_the_gpu_is_merely_busy(
 ):
     job = process(trace="healthy").train(3000)
     job.gpu = lambda at: (busy, 70 * GIB, reasons)
-    assert (f"{reasons[0]} slowdown" in capture(job, trigger="manual").verdict.summary) == named
+    assert slowed_by(capture(job, trigger="manual")) == ([*reasons] if named else [])
 
 
 def test_a_power_cap_that_came_with_the_slowdown_is_named(capture, process):
     job = process(trace="healthy").train(2000).train(600, scale=3)
     job.gpu = lambda at: (0.99, 70 * GIB, ("power",) if at > 50 else ())
-    assert "power slowdown" in capture(job).verdict.summary
+    assert slowed_by(capture(job)) == ["power"]
 
 
 @pytest.mark.parametrize(
@@ -197,7 +208,7 @@ def test_a_power_cap_that_came_with_the_slowdown_is_named(capture, process):
 def test_an_idle_and_empty_gpu_has_room_for_a_larger_batch(capture, process, busy, gib, room):
     job = process(trace="launch").train(2000)
     job.gpu = lambda at: (busy, gib * GIB, ())
-    assert ("room for a larger batch" in capture(job, trigger="manual").verdict.advice) == room
+    assert ("small_batch" in remarks(capture(job, trigger="manual"))) == room
 
 
 @pytest.mark.parametrize(
@@ -205,11 +216,11 @@ def test_an_idle_and_empty_gpu_has_room_for_a_larger_batch(capture, process, bus
 )
 def test_a_host_only_trace_does_not_vouch_for_the_gpu(capture, process, tmp_path, busy, cause):
     job = process(trace=host_trace(tmp_path / "t.json", "aten::mm")).train(2000)
-    assert "no GPU work" in capture(job, trigger="manual").verdict.summary
+    assert not capture(job, trigger="manual").host_only
     job.gpu = lambda at: (busy, 70 * GIB, ())
     verdict = capture(job, trigger="manual").verdict
     assert verdict.cause == cause
-    assert "no GPU work" not in verdict.summary
+    assert verdict.variant == "gpu_unseen"
 
 
 @pytest.mark.parametrize("in_evaluation", [True, False])
@@ -227,9 +238,9 @@ def test_memory_growth_suggests_a_retained_graph_if_it_follows_evaluation(
     growth = Growth(job.pid, "gpu", GIB / 20, 12 * GIB, 1200)
     verdict = capture(job, trigger="memory_growth", growth=growth).verdict
     assert verdict.cause == "memory_growth"
-    assert "3 GiB a minute" in verdict.summary
-    assert "runs out in 20 min" in verdict.summary
-    assert ("no_grad" in verdict.advice) == in_evaluation
+    assert verdict.measurements["bytes_per_second"] == pytest.approx(GIB / 20)
+    assert verdict.measurements["seconds_left"] == 1200
+    assert (verdict.variant == "evaluation") == in_evaluation
     assert verdict.location == ("train.py:70 in validate" if in_evaluation else None)
 
 
@@ -238,13 +249,13 @@ def test_a_larger_batch_is_not_offered_for_a_stall_that_it_would_not_help(captur
     job.gpu = lambda at: (0.2, 5 * GIB, ())
     verdict = capture(job).verdict
     assert verdict.cause == "checkpoint"
-    assert "larger batch" not in verdict.advice
+    assert "larger_batch" not in fix_ids(verdict)
 
 
 @pytest.mark.parametrize("trace", ["healthy", "launch", None])
-@pytest.mark.parametrize(("throttled", "says"), [(0, "with no core"), (1, "throttled")])
+@pytest.mark.parametrize(("throttled", "sign"), [(0, "queued_ratio"), (1, "throttled_ratio")])
 def test_steps_that_slowed_for_want_of_a_core_blame_no_line(
-    capture, process, trace, throttled, says
+    capture, process, trace, throttled, sign
 ):
     job = process(trace=trace).train(2000)
     onset = job.now
@@ -255,8 +266,8 @@ def test_steps_that_slowed_for_want_of_a_core_blame_no_line(
     )
     verdict = capture(job).verdict
     assert (verdict.cause, verdict.location) == ("host", None)
-    assert verdict.summary.count("short of CPU") == 1
-    assert says in verdict.summary
+    assert (verdict.variant, fix_ids(verdict)) == ("cpu_shortage", ["more_cores"])
+    assert verdict.measurements[sign] > 0.5
 
 
 def test_a_node_that_was_always_crowded_does_not_hide_a_new_stall(capture, process):
@@ -264,7 +275,7 @@ def test_a_node_that_was_always_crowded_does_not_hide_a_new_stall(capture, proce
     job.usage = lambda at: ProcessUsage(runqueue_seconds=0.6 * at)
     verdict = capture(job).verdict
     assert verdict.location == "train.py:50 in report"
-    assert "short of CPU" in verdict.summary
+    assert fix_ids(verdict) == ["move_host_work", "more_cores"]
 
 
 def test_host_memory_follows_evaluation_by_its_private_part(capture, process):

@@ -5,7 +5,6 @@ from msgspec.structs import replace
 
 from underrun.records.analysis import (
     Copies,
-    Finding,
     Flops,
     Gpu,
     JobAnalysis,
@@ -19,7 +18,8 @@ from underrun.records.analysis import (
     TraceAnalysis,
 )
 from underrun.records.captures import Capture, CapturedProcess, Verdict
-from underrun.records.history import Chart, Hang, History, Stall, ThreadStack
+from underrun.records.findings import Finding
+from underrun.records.history import Chart, Hang, History, ThreadStack
 from underrun.records.jobs import Job
 from underrun.records.recording import Frame
 
@@ -117,7 +117,9 @@ def chart():
 
 def stalled(name="save", rank=None):
     """A trace that missed what its history shows."""
-    stall = Stall("checkpoint", 0.75, f"Saves in {name}.", "Save less.", f"train.py:9 in {name}")
+    stall = Finding(
+        "checkpoint", 0, 0.75, f"Saves in {name}.", "Save less.", location=f"train.py:9 in {name}"
+    )
     history = History(77, 900, 30, 750, STEP_US, (stall,), True, chart=chart())
     verdict = Verdict("checkpoint", stall.summary, stall.advice, location=stall.location)
     return replace(trace(rank=rank), verdict=verdict, history=history)

@@ -14,7 +14,7 @@ from . import stacks
 from .core import Agent
 from .imports import when_imported
 from .patching import After, observe
-from .recorder import DATA, Loader, Recorder
+from .recorder import Loader, Recorder
 
 MAX_LOADERS = 16
 
@@ -59,11 +59,11 @@ def _starting_epoch(agent: Agent, source: object) -> After | None:
 
 def _waiting(agent: Agent, loader: Loader, restart: bool) -> After | None:
     recorder, evaluation = agent.recorder, agent.evaluation
-    if recorder.phase == DATA:  # A dataset that reads from a loader of its own.
+    if recorder.phase == "data":  # A dataset that reads from a loader of its own.
         return None
     evaluation.note_fetch(loader, is_grad_enabled())
     agent.between_steps()
-    began, outer = recorder.mark(), recorder.enter(DATA)
+    began, outer = recorder.mark(), recorder.enter("data")
 
     def after_fetch() -> None:
         recorder.leave(outer)

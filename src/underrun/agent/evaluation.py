@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .recorder import EVALUATION, Loader, Recorder
+from .recorder import Loader, Recorder
 
 MAX_SIGNS = 4096
 ROUTINE_WITHIN_STEPS = 8
@@ -57,4 +57,4 @@ class EvaluationDetector:
     def end(self) -> None:
         began, self._began = self._began, None
         if began is not None:
-            self._recorder.charge(EVALUATION, began)
+            self._recorder.charge("evaluation", began)

@@ -7,19 +7,18 @@ from functools import partial
 
 import torch
 
-from ..protocol import PHASES
 from . import dynamo, garbage, stacks
 from .core import Agent
 from .imports import when_imported
 from .patching import After, observe
-from .recorder import CHECKPOINT, COMPILE, gc_total_s
+from .recorder import gc_total_s
 
 _TIMED = (
-    ("torch.serialization", "save", CHECKPOINT),
-    ("torch.distributed.checkpoint.state_dict_saver", "save", CHECKPOINT),
-    ("torch.distributed.checkpoint.state_dict_saver", "async_save", CHECKPOINT),
-    ("safetensors.torch", "save_file", CHECKPOINT),
-    (dynamo.COMPILER, "_compile", COMPILE),
+    ("torch.serialization", "save", "checkpoint"),
+    ("torch.distributed.checkpoint.state_dict_saver", "save", "checkpoint"),
+    ("torch.distributed.checkpoint.state_dict_saver", "async_save", "checkpoint"),
+    ("safetensors.torch", "save_file", "checkpoint"),
+    (dynamo.COMPILER, "_compile", "compile"),
 )
 
 
@@ -29,7 +28,7 @@ def install(agent: Agent) -> None:
     for module, name, phase in _TIMED:
         when_imported(module, partial(observe, name=name, before=partial(_timing, agent, phase)))
     if patched_by_the_job:
-        observe(torch, "save", partial(_timing, agent, CHECKPOINT))
+        observe(torch, "save", partial(_timing, agent, "checkpoint"))
     else:
         torch.save = torch.serialization.save  # Pickle looks for it under that name.
         # TorchScript knows `save` by its `id`, and would otherwise try to compile the wrapper.
@@ -38,12 +37,12 @@ def install(agent: Agent) -> None:
             torch.jit._builtins._register_builtin(torch.save, "aten::save")
 
 
-def _timing(agent: Agent, phase: int, *_: object) -> After | None:
+def _timing(agent: Agent, phase: str, *_: object) -> After | None:
     recorder, tracer = agent.recorder, agent.tracer
     if not recorder.on_training_thread() or recorder.phase == phase or tracer is None:
         return None
-    recorder.sites[PHASES[phase]] = stacks.here()
-    tracer.open_range(phase, f"underrun::{PHASES[phase]}")
+    recorder.sites[phase] = stacks.here()
+    tracer.open_range(phase, f"underrun::{phase}")
     began, outer = recorder.mark(), recorder.enter(phase)
 
     def after_phase() -> None:

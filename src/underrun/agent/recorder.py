@@ -18,11 +18,8 @@ ROW = struct.Struct(f"<{len(STEP_COLUMNS)}d")
 CAPACITY = 65_536
 """Steps kept: over two minutes of the shortest that we expect, in 4.5 MiB."""
 
-DATA, GC, CHECKPOINT, COMPILE, EVALUATION = range(len(PHASES))
-RESTART = len(PHASES)
-"""The part of `DATA` that was spent starting an epoch."""
-AGENT = RESTART + 1
-"""The agent's own time, which is left out of the step."""
+_ACCOUNTS = dict.fromkeys((*PHASES, "restart", "agent"), 0.0)
+"""The columns between `duration` and `loader`, then the agent's own time, which is no column."""
 
 gc_total_s = [0.0]
 """A collection on any thread holds the GIL, and so the training thread."""
@@ -48,7 +45,7 @@ class Recorder:
         self.thread: int | None = None
         """The training thread: the one that ends the steps."""
         self.step_ended_at = self.progressed_at = clock()
-        self.phase: int | None = None
+        self.phase: str | None = None
         """What the training thread is inside of now."""
         self.loaders: dict[int, Loader] = {}
         self.sites: dict[str, Stack] = {}
@@ -64,9 +61,10 @@ class Recorder:
     def end_step(self) -> None:
         """Several threads may call this at once, which costs accuracy and nothing more."""
         now, spent = self._clock(), self._spent
-        spent[GC] = gc_total_s[0] - self._gc_before_s
-        duration = max(now - self.step_ended_at - spent[EVALUATION] - spent[AGENT], 0.0)
-        row = ROW.pack(now, duration, *spent[:AGENT], self._slowest_loader)
+        spent["gc"] = gc_total_s[0] - self._gc_before_s
+        *columns, own_s = spent.values()
+        duration = max(now - self.step_ended_at - spent["evaluation"] - own_s, 0.0)
+        row = ROW.pack(now, duration, *columns, self._slowest_loader)
         # With no call between them, no signal or other thread can part these three lines.
         start = self.steps % CAPACITY * ROW.size
         self._ring[start : start + ROW.size] = row
@@ -78,7 +76,7 @@ class Recorder:
         """The clock minus the time already attributed, so that nested phases count once."""
         return self._clock() - self._attributed_s - gc_total_s[0]
 
-    def charge(self, account: int, since: float) -> float:
+    def charge(self, account: str, since: float) -> float:
         """Attributes the time since a mark that nothing else has taken, and returns it."""
         seconds = max(self.mark() - since, 0.0)
         self._attributed_s += seconds
@@ -86,19 +84,19 @@ class Recorder:
         return seconds
 
     def charge_wait(self, loader: Loader, since: float, restart: bool) -> None:
-        seconds = self.charge(DATA, since)
+        seconds = self.charge("data", since)
         loader.wait_s += seconds
         if restart:
-            self._spent[RESTART] += seconds
+            self._spent["restart"] += seconds
         if seconds > self._longest_wait_s:
             self._longest_wait_s, self._slowest_loader = seconds, loader.index
 
-    def enter(self, phase: int) -> int | None:
+    def enter(self, phase: str) -> str | None:
         """Returns the enclosing phase, for `leave`."""
         outer, self.phase = self.phase, phase
         return outer
 
-    def leave(self, outer: int | None) -> None:
+    def leave(self, outer: str | None) -> None:
         self.phase, self.progressed_at = outer, self._clock()
 
     def rows(self, first: int, last: int) -> bytes:
@@ -120,7 +118,7 @@ class Recorder:
         return low_median(self.latest_durations(3))
 
     def _begin_step(self) -> None:
-        self._spent = [0.0] * (AGENT + 1)
+        self._spent = _ACCOUNTS.copy()
         self._gc_before_s = gc_total_s[0]
         self._longest_wait_s, self._slowest_loader = 0.0, -1
 

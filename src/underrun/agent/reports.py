@@ -11,11 +11,12 @@ from threading import main_thread
 from time import perf_counter, time
 from typing import Any
 
-from ..protocol import PHASES, STEP_BUCKETS_S, Message
+from ..frames import is_library
+from ..protocol import PHASES, STEP_BUCKETS_S, STEP_COLUMNS, Message
 from . import stacks
 from .descriptors import Descriptor
 from .evaluation import EvaluationDetector
-from .recorder import CHECKPOINT, COMPILE, DATA, ROW, Recorder
+from .recorder import ROW, Recorder
 
 SAMPLE_PERIOD_S = 0.2
 DENSE_SAMPLE_PERIOD_S = 0.05
@@ -45,8 +46,7 @@ class Reporter:
         weight_s, self._sampled_at = now - self._sampled_at, now
         moved = self._sampler.sample(self._training_thread(), now, weight_s, self._phase())
         # In a step a moving stack proves nothing: it may be polling for what never comes.
-        long_work = recorder.phase in (CHECKPOINT, COMPILE) or self._evaluation.active
-        if moved and long_work and recorder.phase != DATA:
+        if moved and (recorder.phase or self._evaluation.active) and recorder.phase != "data":
             self._moved_at = now
         overdue = 0 < now - recorder.step_ended_at - 2 * self._usual_step_s < DENSE_FOR_S
         period_s = DENSE_SAMPLE_PERIOD_S if dense or overdue else SAMPLE_PERIOD_S
@@ -56,7 +56,7 @@ class Reporter:
         """The fields of `records.snapshot.Progress`."""
         recorder = self._recorder
         self._add_new_steps()
-        if recorder.phase == CHECKPOINT:
+        if recorder.phase == "checkpoint":
             self._notice_writes()
         recent = sorted(recorder.latest_durations(RECENT_STEPS))
         quantiles = {f"p{q}": recent[len(recent) * q // 100] for q in (50, 90, 99) if recent}
@@ -88,6 +88,7 @@ class Reporter:
             "now_s": perf_counter(),
             "step_count": steps,
             "steps": b64encode(recorder.rows(1, steps)).decode(),
+            "step_columns": STEP_COLUMNS,
             "phase": self._phase(),
             "loaders": [
                 {
@@ -108,7 +109,7 @@ class Reporter:
             **self._ages(),
         }
         recording["stacks"] = [[frames.setdefault(f, len(frames)) for f in s] for s in table]
-        recording["frames"] = [(*frame, stacks.is_library(frame[0])) for frame in frames]
+        recording["frames"] = [(*frame, is_library(frame[0])) for frame in frames]
         return recording
 
     def _add_new_steps(self) -> None:
@@ -142,9 +143,7 @@ class Reporter:
 
     def _phase(self) -> str | None:
         phase = self._recorder.phase
-        if self._evaluation.active and phase in (None, DATA):
-            return "evaluation"
-        return None if phase is None else PHASES[phase]
+        return "evaluation" if self._evaluation.active and phase in (None, "data") else phase
 
     def _training_thread(self) -> int:
         return self._recorder.thread or main_thread().ident or 0

@@ -26,7 +26,6 @@ MAX_SAMPLES = 4096
 MAX_DEPTH = 128
 MAX_THREADS = 128
 AGENT_DIRECTORY = os.path.dirname(__file__)
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _describe = attrgetter("f_code.co_filename", "f_lineno", "f_code.co_name")
 
 
@@ -83,11 +82,6 @@ def all_threads() -> list[tuple[int, str, Stack]]:
     idents = list(chain.from_iterable(atomic.call(_current_frames)))
     others = [ident for ident in idents if ident != get_ident()][-MAX_THREADS:]  # Oldest last.
     return [(ident, names.get(ident, "native"), of_thread(ident)) for ident in others]
-
-
-def is_library(file: str) -> bool:
-    installed = "/site-packages/" in file or "/dist-packages/" in file
-    return installed or file.startswith((_STANDARD_LIBRARY, AGENT_DIRECTORY, "<frozen"))
 
 
 def _without_agent(frames: list[Frame]) -> Stack:

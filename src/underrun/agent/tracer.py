@@ -10,7 +10,7 @@ from . import cuda, get_ident, kineto
 from .failures import guarded, raised_by_the_job
 from .guards import Guards
 from .overdue import Reminder
-from .recorder import AGENT, Recorder
+from .recorder import Recorder
 from .request import Capture
 from .script import JOB_PROFILES, Interrupted, Script
 
@@ -172,7 +172,7 @@ class Tracer:
                     raise
                 script.capture.notes.append(f"no trace, as the profiler failed: {error!r}")
             finally:
-                script.capture.pause_s += self._recorder.charge(AGENT, began)
+                script.capture.pause_s += self._recorder.charge("agent", began)
                 if script.steps.gi_frame is None:
                     self._end_script(script)
 

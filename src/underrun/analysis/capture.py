@@ -4,32 +4,29 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from underrun.analysis import ranks, timeline
-from underrun.analysis.history import evidence
-from underrun.analysis.history.past import Past
-from underrun.analysis.history.weigh import weigh
+from underrun.analysis import ranks
+from underrun.analysis.attribution.history import COLUMNS
+from underrun.analysis.evidence import files
+from underrun.analysis.evidence.history import RecordingView
+from underrun.analysis.figures import timeline
+from underrun.analysis.process import NO_TRACE, Measured, judge, measure
 from underrun.analysis.reader import read
 from underrun.analysis.reader.source import Unreadable
-from underrun.analysis.single import analyze_trace
 from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis, TraceAnalysis
-from underrun.records.captures import CONTEXT_FILE, Capture, CapturedProcess, Verdict
+from underrun.records.captures import CONTEXT_FILE, Capture, CapturedProcess
 from underrun.records.recording import NodeContext, Recording
 from underrun.text import printable
 
 ASKED_WINDOWS_S = (15.0, 120.0, 600.0)
 """No trigger says how far back to look. The one in which a stall stands out most is used."""
-_NO_TRACE = TraceAnalysis(
-    Verdict("inconclusive", "The process gave no trace and no stacks.", "Capture again."),
-    (), 0.0, {}, None,
-)  # fmt: skip
 
 
 def analyze_capture(capture: Capture, directory: Path) -> Analysis:
     """Raises `UnderrunError` unless some process gave a trace with a whole step, or stacks."""
     warnings = []
     try:
-        context = evidence.read_context(directory / CONTEXT_FILE)
+        context = files.read_context(directory / CONTEXT_FILE)
     except UnderrunError as error:
         context = NodeContext()
         warnings.append(f"The daemon's samples were left out: {error}.")
@@ -49,18 +46,19 @@ def analyze_capture(capture: Capture, directory: Path) -> Analysis:
 def _analyze(
     capture: Capture, process: CapturedProcess, directory: Path, context: NodeContext
 ) -> TraceAnalysis:
-    trace, recording, warnings = _NO_TRACE, None, []
+    (trace, flaws), recording, warnings = NO_TRACE, None, []
     try:
-        trace = _trace(process, directory, len(capture.processes))
+        trace, flaws = _measure(process, directory, len(capture.processes))
     except UnderrunError as error:
         warnings.append(printable(f"{process.files['trace']} {error}"))
     try:
         if "recording" in process.files:
-            recording = evidence.read_recording(directory / process.files["recording"])
+            recording = files.read_recording(directory / process.files["recording"])
     except UnderrunError as error:
         warnings.append(f"{error}.")
     if recording is None and (trace.step_count or process.pid in context.silent):
-        recording = Recording(capture.created_at, 0.0, (), (), ())  # The daemon's samples remain.
+        # The daemon's samples remain.
+        recording = Recording(capture.created_at, now_s=0.0, frames=(), stacks=(), threads=())
     trace = replace(trace, warnings=(*trace.warnings, *warnings))
     if recording is None:
         return trace
@@ -69,23 +67,25 @@ def _analyze(
         rank=trace.rank if process.rank is None else process.rank,
         world_size=recording.world_size or trace.world_size,
     )
-    spans_s = (context.window_s,) if context.window_s else ASKED_WINDOWS_S
-    return weigh(trace, [Past(capture, process, recording, context, s) for s in spans_s])
+    windows = [
+        RecordingView(capture, process, recording, context, span_s, COLUMNS, trace.step_count)
+        for span_s in ((context.window_s,) if context.window_s else ASKED_WINDOWS_S)
+    ]
+    return judge(Measured(trace, flaws), windows)
 
 
-def _trace(process: CapturedProcess, directory: Path, processes: int) -> TraceAnalysis:
+def _measure(process: CapturedProcess, directory: Path, processes: int) -> Measured:
     if (name := process.files.get("trace")) is None:
-        return _NO_TRACE
-    max_spans = timeline.MAX_SPANS // min(processes, ranks.MAX_TIMELINES)
+        return NO_TRACE
     contents = read(directory / name)
     _, first = next(contents)
     if isinstance(first, Unreadable):
         raise first
-    trace = analyze_trace(first, name, max_spans)
+    trace, flaws = measure(first, name, timeline.MAX_SPANS // min(processes, ranks.MAX_TIMELINES))
     del first
     if next(contents, None):  # An agent sends one trace.
         more = printable(f"{name} has more data after its trace, which was left out.")
         trace = replace(trace, warnings=(*trace.warnings, more))
     if not trace.step_count:
         raise UnderrunError("holds no whole step.")
-    return trace
+    return Measured(trace, flaws)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from underrun.analysis.figures import TOP
-from underrun.analysis.ranks import mean
-from underrun.analysis.wording import percent, sentences, took
+from underrun.analysis.decide.job import mean
+from underrun.analysis.figures.totals import TOP
+from underrun.analysis.phrases import percent, sentences, took
 from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis, Change, Comparison, JobAnalysis, TraceAnalysis
 

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from underrun.analysis import ranks, selection, timeline
+from underrun.analysis import ranks, selection
+from underrun.analysis.figures import timeline
+from underrun.analysis.process import judge, measure
 from underrun.analysis.reader import Place, read
 from underrun.analysis.reader.archives import ARCHIVE_SUFFIXES, Damaged, may_be_trace
 from underrun.analysis.reader.source import Unreadable
 from underrun.analysis.selection import Candidate
-from underrun.analysis.single import analyze_trace
 from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis, TraceAnalysis
 from underrun.records.captures import ANALYSIS_FILE, CONTEXT_FILE
@@ -79,7 +80,7 @@ def _analyze_file(
                 continue
             # How many traces an archive holds is known only at its end.
             spans = timeline.MAX_SPANS // min(files + len(found), ranks.MAX_TIMELINES)
-            analysis = analyze_trace(content, place.name, spans)
+            analysis = judge(measure(content, place.name, spans))
             found.append(Candidate(place, analysis, whole=not content.cut_short))
             del content  # Or it would stay in memory while the next is read.
     except Unreadable as error:

@@ -5,6 +5,7 @@ _API = r"^(?:cuda|cu|hip)\w*"
 STEP = r"^ProfilerStep#\d{1,15}$"
 OPTIMIZER_STEP = r"^Optimizer\.step#"
 BACKWARD = r"^autograd::engine::evaluate_function|^torch::autograd::AccumulateGrad"
+TRAINING = rf"{BACKWARD}|{OPTIMIZER_STEP}"
 
 LAUNCH = rf"{_API}(?:Launch\w*Kernel|GraphLaunch)|^(?:cuda|hip)Launch$"
 GRAPH_LAUNCH = rf"{_API}GraphLaunch"

@@ -1,30 +1,149 @@
-"""How verdicts put numbers and names into sentences."""
+"""Puts findings and decisions into sentences. This comes last, and nothing reads them again."""
 
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from underrun.analysis import phrases
+from underrun.analysis.decide import ranking
+from underrun.analysis.decide.job import JobDecision
+from underrun.analysis.decide.process import Decision
+from underrun.analysis.fixes import advice as advice_for
+from underrun.analysis.phrases import percent, quoted, sentences, took
+from underrun.analysis.rules import RULES
 from underrun.records.analysis import TraceAnalysis
-from underrun.text import duration
-
-_MAX_QUOTED = 70
-
-
-def took(microseconds: float) -> str:
-    return duration(microseconds / 1e6)
+from underrun.records.captures import CapturedNode, Verdict
+from underrun.records.causes import about
+from underrun.records.cluster import describe
+from underrun.records.findings import Finding, Fix
+from underrun.text import counted, duration
 
 
-def percent(ratio: float) -> str:
-    return f"{ratio:.0%}" if ratio >= 0.0095 or ratio == 0 else f"{ratio:.1%}"
+def worded(finding: Finding) -> Finding:
+    fixes = tuple(_advised(fix, finding) for fix in finding.fixes)
+    return replace(
+        finding,
+        summary=sentences(RULES[finding.rule].describe(finding), _where(finding)),
+        advice=_advice(finding, (fix.advice for fix in fixes)),
+        location=finding.site_text,
+        fixes=fixes,
+    )
 
 
-def quoted(name: str) -> str:
-    return f"`{name if len(name) <= _MAX_QUOTED else name[: _MAX_QUOTED - 1] + '…'}`"
+def process_verdict(decision: Decision, trace: TraceAnalysis) -> Verdict:
+    main, m = worded(decision.main), decision.main.measurements
+    fixes = tuple(_advised(fix, finding) for fix, finding in decision.remedies)
+    advice = [
+        sentences(
+            finding.cause not in ("", main.cause)
+            and fix.id == finding.fixes[0].id
+            and f"For the {percent(finding.ratio)} lost to {finding.cause}:",
+            fix.advice,
+        )
+        for fix, (_, finding) in zip(fixes, decision.remedies, strict=True)
+    ]
+    summary = sentences(
+        main.summary,
+        main.source != "trace" and main.time_us and phrases.pace(main),
+        m.get("missed_by_steps")
+        and f"The {counted(m['missed_by_steps'], 'traced step')} did not show it.",
+        _lesser(main, decision.lesser),
+        main.source == "trace" and _basis(trace),
+        "left_out" in m
+        and f"The trace also caught a {m['left_out']} stall, which is left out: those took under "
+        f"{percent(ranking.LESSER_SHARE)} of the last {duration(m['window_s'])}.",
+        *(RULES[remark.rule].describe(remark) for remark in decision.remarks),
+    )
+    return _verdict(main, summary, _advice(main, advice), main.location, fixes)
 
 
-def sentences(*parts: str | None) -> str:
-    return " ".join(part for part in parts if part)
+def job_verdict(decision: JobDecision, nodes: Sequence[CapturedNode]) -> Verdict:
+    """It quotes its example, which that rank's own node has worded, perhaps by other rules."""
+    main, process, example = decision.main, decision.process, decision.example
+    m, has_own_words = main.measurements, main.cause in ("straggler", "hang")
+    missing = [node for node in nodes if node.note]
+    is_traced = not decision.by_history and not isinstance(example, Verdict)
+    summary = sentences(
+        RULES[main.rule].describe(main) if has_own_words else _across_ranks(main),
+        example and f"On {_name(process)}: {example.summary}",
+        main.variant == "all_ranks"
+        and isinstance(example, Finding)
+        and _lesser(example, ranking.lesser(process.findings, example)),
+        is_traced and _basis(process),
+        *(f"On {_name(rank)}: {remark.summary}" for rank, remark in decision.remarks),
+        "rank" in m and "node" in m and f"Rank {m['rank']} runs on {m['node']}.",
+        missing and f"This leaves out {counted(len(missing), 'node')}: {describe(missing)}.",
+    )
+    example = None if main.variant == "absent" else example  # Its rank only waits.
+    own = [_advised(fix, main) for fix in main.fixes] if has_own_words else []
+    remarked = [fix for _, remark in decision.remarks for fix in remark.fixes]
+    advice = sentences(
+        has_own_words and RULES[main.rule].next_step(main),
+        example and example.advice,
+        *(fix.advice for fix in (*own, *remarked)),
+    )
+    fixes = (*((example and example.fixes) or ()), *own, *remarked)
+    verdict = _verdict(main, summary, advice, example.location if example else None, fixes)
+    return replace(verdict, rank=m.get("rank"), node=m.get("node"))
 
 
-def rank_name(analysis: TraceAnalysis) -> str:
-    return (analysis.file or "one process") if analysis.rank is None else f"rank {analysis.rank}"
+def _verdict(
+    main: Finding, summary: str, advice: str, location: str | None, fixes: tuple[Fix, ...]
+) -> Verdict:
+    data = {"fixes": fixes, "variant": main.variant, "measurements": main.measurements}
+    return replace(Verdict(main.cause, summary, advice, location=location), **data)
 
 
-def others_wait(others: int) -> str:
-    return "the other rank waits" if others == 1 else f"the other {others} ranks wait"
+def _advised(fix: Fix, finding: Finding) -> Fix:
+    return replace(fix, advice=advice_for(fix.id, finding))
+
+
+def _advice(finding: Finding, fixes: Iterable[str]) -> str:
+    next_step = RULES[finding.rule].next_step(finding)
+    is_fault = about(finding.cause).is_fault
+    return sentences(*fixes, next_step) if is_fault else sentences(next_step, *fixes)
+
+
+def _where(finding: Finding) -> str | None:
+    m = finding.measurements
+    if not (finding.site and finding.time_us):
+        return None
+    if "inside_file" not in m:
+        return f"Most of it is at {finding.site}."
+    call = f"{quoted(m['inside_function'])} of {m['inside_file']}"
+    return f"Most of it is at {finding.site}, inside {call}."
+
+
+def _lesser(main: Finding, lesser: Sequence[Finding]) -> str | None:
+    if not lesser:
+        return None
+    shares = ", ".join(f"{finding.cause} {percent(finding.ratio)}" for finding in lesser)
+    if main.cause == "healthy":
+        return f"Small losses: {shares}."
+    if any(finding.cause == "launch" and finding.ratio > main.ratio for finding in lesser):
+        return f"Other causes: {shares}. Profiling itself widens the gaps between launches."
+    return f"Lesser causes: {shares}."
+
+
+def _basis(trace: TraceAnalysis) -> str | None:
+    """What a verdict rests on, where that is not the GPU's time."""
+    lack = "The GPU's work was not recorded" if trace.host_only else "The trace has no GPU work"
+    return None if trace.gpu else f"{lack}, so this is judged on the training thread's time."
+
+
+def _across_ranks(finding: Finding) -> str | None:
+    m = finding.measurements
+    if finding.variant == "most_ranks":
+        return f"The verdict is {finding.cause} on {m['count']} of {counted(m['ranks'], 'rank')}."
+    if finding.variant != "all_ranks":
+        return None
+    part = "compute" if finding.cause == "healthy" else finding.cause
+    return sentences(
+        f"Across {counted(m['ranks'], 'rank')}, {part} takes {percent(m['ratio'])} of the time "
+        f"({percent(m['least_ratio'])} to {percent(m['most_ratio'])}).",
+        "late_rank" in m and f"Rank {m['late_rank']} is also {took(m['late_us'])} late a step.",
+    )
+
+
+def _name(process: TraceAnalysis) -> str:
+    return (process.file or "one process") if process.rank is None else f"rank {process.rank}"

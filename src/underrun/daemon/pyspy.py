@@ -8,11 +8,11 @@ import msgspec
 
 from underrun.daemon.children import run_child
 from underrun.errors import UnderrunError
+from underrun.frames import is_library
 from underrun.records import Record
 from underrun.records.recording import Frame, Recording, Thread
 
 TIMEOUT_S = 15.0
-_LIBRARY_PATHS = ("/site-packages/", "/dist-packages/", "/lib/python3", "<frozen")
 
 
 class _Frame(Record, frozen=True):
@@ -56,8 +56,7 @@ async def record(pid: int, rank: int | None, steps: int) -> bytes:
 
 
 def _frame(frame: _Frame) -> Frame:
-    library = any(path in frame.filename for path in _LIBRARY_PATHS)
-    return Frame(frame.filename, frame.line, frame.name, library)
+    return Frame(frame.filename, frame.line, frame.name, is_library(frame.filename))
 
 
 def _ours(frame: _Frame) -> bool:

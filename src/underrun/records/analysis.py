@@ -9,7 +9,7 @@ from typing import Literal
 
 from underrun.records import Record
 from underrun.records.captures import Verdict
-from underrun.records.causes import Cause
+from underrun.records.findings import Finding
 from underrun.records.history import History
 
 Part = str
@@ -19,24 +19,6 @@ KernelKind = Literal["matmul", "attention", "convolution", "communication", "mem
 """`memory` is copies and memsets."""
 
 IdleKind = Literal["host_wait", "kernel_wait", "other"]
-
-
-class Finding(Record, frozen=True):
-    """One cause's share of the account."""
-
-    cause: Cause
-    time_us: float
-    ratio: float
-    """Of the window."""
-    summary: str
-    """Whole sentences, with the numbers behind the finding."""
-    advice: str
-    max_speedup: float | None = None
-    """How many times faster the job would run if all of this time vanished: an upper bound."""
-    place: str | None = None
-    """The op, range or kernel most concerned."""
-    location: str | None = None
-    """`file:line in function`, where the trace has Python stacks."""
 
 
 class Total(Record, frozen=True):

@@ -3,7 +3,8 @@
 from typing import Literal
 
 from underrun.records import Record
-from underrun.records.causes import Cause
+from underrun.records.causes import Cause, about
+from underrun.records.findings import Fix, Measurements
 from underrun.records.jobs import Job
 
 Trigger = Literal[
@@ -18,6 +19,8 @@ CONTEXT_FILE = "surroundings.json.gz"
 
 
 class Verdict(Record, frozen=True, omit_defaults=True):
+    """The one cause that best explains a job, in sentences and as data."""
+
     cause: Cause
     summary: str
     advice: str
@@ -25,6 +28,12 @@ class Verdict(Record, frozen=True, omit_defaults=True):
     location: str | None = None
     """`file:line in function`."""
     node: str | None = None
+    fixes: tuple[Fix, ...] | None = None
+    """Best first. This and what follows are absent from a verdict that an older release made."""
+    max_speedup: float | None = None
+    """How many times faster the job would run if the cause vanished: an upper bound."""
+    variant: str | None = None
+    measurements: Measurements = {}
 
 
 class CapturedProcess(Record, frozen=True):
@@ -73,3 +82,12 @@ class Capture(Record, frozen=True):
     processes: tuple[CapturedProcess, ...] = ()
     nodes: tuple[CapturedNode, ...] = ()
     """Empty unless it joins the captures of several nodes."""
+
+    @property
+    def outcome(self) -> tuple[str, str]:
+        """For a list: its cause or state, and a few words."""
+        if (verdict := self.verdict) is None:
+            return self.state, self.reason
+        rank = None if verdict.rank is None else f"rank {verdict.rank}"
+        words = (about(verdict.cause).title, rank, verdict.location)
+        return verdict.cause, ", ".join(filter(None, words))

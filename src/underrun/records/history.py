@@ -4,29 +4,11 @@ A field is only ever added, with a default. Every name in here is the user's tex
 """
 
 from underrun.records import Record
-from underrun.records.causes import Cause
+from underrun.records.findings import Finding
 from underrun.records.recording import Frame
 
 Series = tuple[float | None, ...]
 """One value for each column of a chart."""
-
-
-class Stall(Record, frozen=True):
-    """Time that one cause took from the steps of the window."""
-
-    cause: Cause
-    ratio: float
-    """Of the steps' time."""
-    summary: str
-    advice: str
-    location: str | None = None
-
-
-class Remark(Record, frozen=True):
-    """Something about the GPU that bears on any verdict."""
-
-    summary: str
-    advice: str
 
 
 class Chart(Record, frozen=True):
@@ -44,6 +26,8 @@ class Chart(Record, frozen=True):
 
 
 class ThreadStack(Record, frozen=True):
+    """Where one thread was as the capture ended."""
+
     name: str
     training: bool
     frames: tuple[Frame, ...]
@@ -54,7 +38,7 @@ class Hang(Record, frozen=True):
     """The state of a process that makes no progress."""
 
     doing: str
-    """`in a collective`, `waiting for a lock`."""
+    """A variant of the `hang` rule, such as `in a collective`. Ranks are compared by it."""
     waits_for_peers: bool = False
     """It is where a rank waits for the others."""
     stuck: bool = False
@@ -66,6 +50,8 @@ class Hang(Record, frozen=True):
 
 
 class History(Record, frozen=True):
+    """The steps before the trigger, and what held them up."""
+
     pid: int
     step_count: int | None = None
     """Since the process began."""
@@ -74,11 +60,12 @@ class History(Record, frozen=True):
     window_steps: int = 0
     usual_step_us: float | None = None
     """Before the job slowed down, if it did."""
-    stalls: tuple[Stall, ...] = ()
+    stalls: tuple[Finding, ...] = ()
     """The one that best explains the capture comes first."""
     decides: bool = False
     """Whether the process's verdict rests on this rather than on its trace."""
-    remarks: tuple[Remark, ...] = ()
+    remarks: tuple[Finding, ...] = ()
+    """What the node's readings add to any verdict."""
     hang: Hang | None = None
     threads: tuple[ThreadStack, ...] = ()
     """Kept when there is no trace."""

@@ -1,12 +1,18 @@
 """What a capture stores beside its traces. Both are gzipped JSON, and only ever gain fields."""
 
-from typing import NamedTuple
-
 from underrun.records import Record
 from underrun.records.samples import GpuSample, HostSample, ProcessUsage
 
+FIRST_STEP_COLUMNS = (
+    "ended_at", "duration", "data", "gc", "checkpoint", "compile", "evaluation", "restart",
+    "loader",
+)  # fmt: skip
+"""Those of an agent that does not name its columns. `protocol.STEP_COLUMNS` explains them."""
 
-class Frame(NamedTuple):
+
+class Frame(Record, frozen=True, array_like=True):
+    """Of a Python stack. Like a sample it is an array, to which a newer agent may append."""
+
     file: str
     line: int
     function: str
@@ -14,7 +20,9 @@ class Frame(NamedTuple):
     """In the standard library or an installed package, rather than the user's own code."""
 
 
-class StackSample(NamedTuple):
+class StackSample(Record, frozen=True, array_like=True):
+    """Where the training thread was at one instant."""
+
     at_s: float
     weight_s: float
     """The time that it stands for, as the rate varies."""
@@ -63,7 +71,8 @@ class Recording(Record, frozen=True):
     """Of the training thread, oldest first."""
     step_count: int = 0
     steps: bytes = b""
-    """The latest steps, up to number `step_count`, as rows of `protocol.STEP_COLUMNS`."""
+    """The latest steps, up to number `step_count`, as rows of little-endian doubles."""
+    step_columns: tuple[str, ...] = FIRST_STEP_COLUMNS
     step_age_s: float | None = None
     stalled_s: float | None = None
     phase: str | None = None

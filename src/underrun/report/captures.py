@@ -25,10 +25,7 @@ def print_captures(captures: Sequence[Capture], console: Console) -> None:
         table.add_column(header, no_wrap=True)
     table.add_column("Summary", overflow="fold")
     for capture in captures:
-        verdict = capture.verdict
-        outcome = (verdict.cause, verdict.summary) if verdict else (capture.state, capture.reason)
-        first_sentence = outcome[1].partition(". ")[0]
-        cells = (capture.id, capture.job.id, capture.trigger, outcome[0], first_sentence)
+        cells = (capture.id, capture.job.id, capture.trigger, *capture.outcome)
         table.add_row(*(Text(printable(cell)) for cell in cells))
     print_unpadded(table, console)
 

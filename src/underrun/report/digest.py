@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
-from underrun import text
+from underrun import gains, text
 from underrun.records.analysis import (
     Analysis,
-    Finding,
     Gpu,
     JobAnalysis,
     Part,
@@ -15,6 +14,7 @@ from underrun.records.analysis import (
     TraceAnalysis,
 )
 from underrun.records.captures import Verdict
+from underrun.records.findings import Finding
 from underrun.report import wording
 
 Key = TypeVar("Key", bound=str)
@@ -91,36 +91,11 @@ def lesser_findings(trace: TraceAnalysis, verdict: Verdict) -> list[Finding]:
     return [finding for finding in trace.findings if finding.cause != verdict.cause]
 
 
-def max_speedup(analysis: Analysis, verdict: Verdict) -> float | None:
-    """The most that removing the verdict's cause could gain."""
-    if verdict.cause in ("healthy", "inconclusive", "hang", "memory_growth"):
-        return None
-    if lost := _stalled_ratio(analysis, verdict):
-        return 1 / (1 - lost) if lost < 1 else None
-    if isinstance(analysis, TraceAnalysis):
-        finding = main_finding(analysis, verdict)
-        return finding.max_speedup if finding else None
-    total = sum(analysis.breakdown_us.values())
-    lost = analysis.breakdown_us.get(verdict.cause, 0)
-    for lag in analysis.lags:
-        # The mean over ranks would understate this: the straggler itself never waits.
-        if verdict.cause == "straggler" and lag.rank == verdict.rank:
-            total, lost = lag.step_us, lag.late_us
-    return total / (total - lost) if 0 < lost < total else None
-
-
-def _stalled_ratio(analysis: Analysis, verdict: Verdict) -> float | None:
-    """What the verdict's cause takes, where the history decided it."""
-    if isinstance(analysis, JobAnalysis) and not analysis.history_decides:
-        return None
-    ratios = [
-        stall.ratio
-        for trace in traces(analysis)
-        if trace.history and trace.history.decides and verdict.rank in (None, trace.rank)
-        for stall in trace.history.stalls
-        if verdict.cause in (stall.cause, "straggler")
-    ]
-    return max(ratios, default=None)
+def max_speedup(analysis: Analysis | None, verdict: Verdict) -> float | None:
+    """A verdict of an older release has no fixes, and does not hold its own."""
+    if analysis is None or verdict.fixes is not None:
+        return verdict.max_speedup
+    return gains.max_speedup(analysis, verdict.cause, verdict.rank)
 
 
 def main_loss(breakdown_us: Mapping[Part, float]) -> Share | None:

@@ -34,7 +34,7 @@ Cell = str | Text
 
 
 def print_verdict(verdict: Verdict, console: Console) -> None:
-    _print_verdict(verdict, None, console)
+    _print_verdict(verdict, verdict.max_speedup, console)
 
 
 def print_analysis(analysis: Analysis, console: Console) -> None:

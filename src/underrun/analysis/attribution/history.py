@@ -1,0 +1,200 @@
+"""Charges the steps before a capture to the causes that the flight recorder can tell."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from underrun.analysis.attribution.trace import MENTION_SHARE
+from underrun.analysis.evidence import lines, stacks
+from underrun.analysis.evidence.history import RecordingView
+from underrun.analysis.intervals import Floats
+from underrun.analysis.rules import REMARKS, RULES, cpu_shortage
+from underrun.analysis.rules.base import MAIN_SHARE, found, with_measurements
+from underrun.records.causes import CAUSES, Cause
+from underrun.records.findings import Finding
+
+COLUMNS = {cause: rule.column for cause, rule in RULES.items() if rule.column}
+"""The causes that the agent times, with their columns."""
+# A cause explains a slowdown if it is this much of the time that was added.
+_SLOWDOWN_SHARE = 1 / 3
+_HIT_SHARE = 0.25
+_MOST_ONE_OFFS = 4
+_STEADY_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Stalls:
+    """What held up the steps of one window."""
+
+    history: RecordingView
+    findings: tuple[Finding, ...]
+    """The one that grew comes first, or else the largest."""
+    spent: dict[Cause, Floats]
+    """In each step, by cause."""
+
+    def prominence(self) -> tuple[bool, float]:
+        main = next((f for f in self.findings[:1] if f.ratio >= MAIN_SHARE), None)
+        return (main.measurements["grew"], main.ratio) if main else (False, 0.0)
+
+
+@dataclass(frozen=True)
+class HistoryAccount:
+    """All that the history has to say to a verdict."""
+
+    stalls: tuple[Finding, ...]
+    conclusive: Finding | None
+    """What explains the capture by itself, such as a hang."""
+    remarks: tuple[Finding, ...]
+    window: Finding
+    """The window's own measurements, and where the training thread is now."""
+    timed_ratios: dict[Cause, float]
+    """Of the window, stalls that happened only once included."""
+
+
+def find_stalls(history: RecordingView) -> Stalls:
+    if not history.steps:
+        return Stalls(history, (), history.spent)
+    spent, blamed = dict(history.spent), {}
+    if blame := lines.find(history):
+        cause = "checkpoint" if blame.is_saving(history) else "host"
+        timed = spent.get(cause, np.zeros_like(blame.spent))
+        spent[cause] = timed + blame.spent
+        if blame.spent[history.window].sum() >= timed[history.window].sum():
+            blamed[cause] = _at_a_line(history, blame, "code" if cause == "host" else None)
+    ranked = []
+    for cause, all_times in spent.items():
+        # In a trigger's window, even one stall is what set it off.
+        times = all_times if history.context.window_s else _recurring(history, all_times)
+        if (ratio := _ratio(history, cause, times)) >= MENTION_SHARE:
+            finding = blamed.get(cause) or RULES[cause].measure_history(history)
+            added_s = _added_s(history, times, ratio)
+            finding = with_measurements(finding, grew=added_s > 0, **_pattern(history, times))
+            ranked.append((-added_s, -ratio, _charged(history, finding, cause, ratio)))
+    findings = tuple(finding for *_, finding in sorted(ranked, key=lambda item: item[:2]))
+    return Stalls(history, findings, spent)
+
+
+def account(stalls: Stalls) -> HistoryAccount:
+    history, findings = stalls.history, stalls.findings
+    remarks = {
+        name: replace(remark, variant=name, source="node")
+        for name in REMARKS
+        if (remark := RULES[name].find(history))
+    }
+    if (shortage := remarks.get("cpu_shortage")) and (
+        ratio := cpu_shortage.slowdown_ratio(history)
+    ):
+        # Waiting for a core stretches every line and stall, so it comes before them.
+        waiting = _charged(history, with_measurements(shortage, grew=True), "host", ratio)
+        findings = (waiting, *(finding for finding in findings if finding.cause != "host"))
+    conclusive = (
+        replace(finding, cause=cause, source="history")
+        for cause in CAUSES
+        if (finding := RULES[cause].find(history))
+    )
+    window = found(
+        site=stacks.users_line(history.training_stack),
+        window_steps=history.steps,
+        traced_steps=history.traced_steps,
+        utilization_ratio=history.utilization,
+        uses_cuda=history.uses_cuda,
+        has_workers=history.has_workers,
+        **_pace(history),
+    )
+    timed_s = {cause: float(times[history.window].sum()) for cause, times in history.spent.items()}
+    return HistoryAccount(
+        stalls=findings,
+        conclusive=next(conclusive, None),
+        remarks=tuple(remarks.values()),
+        window=replace(window, source="history"),
+        timed_ratios={cause: s / (history.window_s or 1) for cause, s in timed_s.items()},
+    )
+
+
+def add_history_locations(finding: Finding, stalls: Stalls) -> Finding:
+    """A trace's finding, with the line and the loader that only the history knows."""
+    history = stalls.history
+    if finding.cause == "host" and (line := lines.line_for(history, finding.ratio)):
+        return with_measurements(replace(finding, site=line), **lines.library_call(history, line))
+    stall = next((stall for stall in stalls.findings if stall.cause == finding.cause), None)
+    if stall and finding.cause == "input":
+        loader = stall.measurements
+        kept = {key: value for key, value in finding.measurements.items() if key != "should_pin"}
+        finding = replace(finding, variant=stall.variant, measurements=kept | loader)
+    site = stall.site if stall else history.site(finding.cause)
+    return replace(finding, site=site or finding.site)
+
+
+def _at_a_line(history: RecordingView, blame: lines.Blame, variant: str | None) -> Finding:
+    """A line that waits for a collective's handle was in the samples before a slowdown too."""
+    usual = history.samples_in(history.before)
+    at_the_line = sum(sample.line == blame.line for sample in usual)
+    return found(
+        variant,
+        blame.line,
+        in_every_step=(blame.spent[history.window] > 0).mean() >= _STEADY_SHARE,
+        waited_elsewhere=at_the_line <= sum(sample.activity == "collective" for sample in usual),
+        **lines.library_call(history, blame.line),
+    )
+
+
+def _charged(history: RecordingView, finding: Finding, cause: Cause, ratio: float) -> Finding:
+    return replace(
+        with_measurements(finding, **_pace(history)),
+        cause=cause,
+        time_us=round(1e6 * ratio * history.window_s, 3),
+        ratio=round(ratio, 4),
+        source=finding.source or "history",
+        phase="training",
+    )
+
+
+def _pace(history: RecordingView) -> dict[str, Any]:
+    return {"window_s": history.window_s, "step_s": history.step_s, "usual_step_s": history.usual_s}
+
+
+def _added_s(history: RecordingView, times: Floats, ratio: float) -> float:
+    """What a cause has added to a step, if that explains why the job slowed down. Else 0."""
+    if not history.usual_s or ratio < MAIN_SHARE:
+        return 0.0
+    added_s = ratio * history.step_s - float(times[history.before].mean())
+    return added_s if added_s >= _SLOWDOWN_SHARE * (history.step_s - history.usual_s) else 0.0
+
+
+def _ratio(history: RecordingView, cause: Cause, times: Floats) -> float:
+    ratio = float(times[history.window].sum()) / history.window_s
+    # The GPU works through its queue while the host is away, and only idle time is lost.
+    if (
+        history.uses_cuda
+        and history.utilization is not None
+        and (cause == "host" or not history.usual_s)
+    ):
+        return min(ratio, 1 - history.utilization)
+    return ratio
+
+
+def _hits(history: RecordingView, times: Floats) -> NDArray[np.intp]:
+    """The steps of the window that hold most of a cause's time, without the noise of the rest."""
+    own = times * history.window
+    typical_s = (own**2).sum() / (own.sum() or 1)  # The stall that the average second is lost in.
+    return np.flatnonzero((own > 0) & (own >= _HIT_SHARE * typical_s))
+
+
+def _recurring(history: RecordingView, times: Floats) -> Floats:
+    """Less what happened once or is over, like the compiling at a job's start."""
+    times, last = times.copy(), np.flatnonzero(history.window)[-1]
+    for _ in range(_MOST_ONE_OFFS):
+        hits = _hits(history, times)
+        if len(hits) > 1 and last - hits[-1] <= 2 * np.diff(hits).max():
+            return times
+        times[hits] = 0
+    return np.zeros_like(times)
+
+
+def _pattern(history: RecordingView, times: Floats) -> dict[str, Any]:
+    hits, own = _hits(history, times), times[history.window]
+    every = np.median(np.diff(hits)) if len(hits) > 1 else None
+    return {"stalls": len(hits), "every_steps": every, "longest_s": own.max(), "mean_s": own.mean()}

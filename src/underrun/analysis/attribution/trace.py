@@ -1,0 +1,63 @@
+"""Charges every microsecond of a trace's window to compute or to one cause."""
+
+from msgspec.structs import replace
+
+from underrun.analysis import names
+from underrun.analysis.evidence import places
+from underrun.analysis.evidence.steps import Steps
+from underrun.analysis.evidence.trace import TraceView
+from underrun.analysis.intervals import Intervals
+from underrun.analysis.rules import RULES, launch
+from underrun.analysis.rules.base import with_measurements
+from underrun.records.analysis import Part
+from underrun.records.causes import CAUSES, Cause
+from underrun.records.findings import Finding
+
+Account = dict[Part, Intervals]
+
+MENTION_SHARE = 0.02
+"""A cause with less of the time than this is in the breakdown, but gets no finding."""
+
+
+def attribute_time(trace: TraceView) -> Account:
+    """Disjoint sets that fill the window: `compute`, then the causes that got time, by size."""
+    unclaimed = trace.window - trace.compute
+    # During a collective, and between two queued kernels, what the host does is beside the point.
+    certain: Account = {
+        "communication": unclaimed & trace.collectives,
+        "launch": launch.turnarounds(trace),
+    }
+    unclaimed -= certain["communication"] | certain["launch"]
+    charged: Account = {}
+    for cause in CAUSES:
+        claimed = unclaimed & RULES[cause].claim(trace, unclaimed)
+        unclaimed -= claimed
+        charged[cause] = claimed | certain.get(cause, Intervals.of())
+    # Only a job with no GPU has time left: that of its ops, and of the Python between them.
+    account: Account = {"compute": (trace.window & trace.compute) | unclaimed}
+    by_size = sorted(charged.items(), key=lambda item: -item[1].total)
+    return account | {cause: time for cause, time in by_size if len(time)}
+
+
+def findings(trace: TraceView, account: Account, steps: Steps) -> tuple[Finding, ...]:
+    return tuple(
+        _finding(trace, cause, time, steps)
+        for cause, time in account.items()
+        if cause != "compute" and time.total >= MENTION_SHARE * trace.window.total
+    )
+
+
+def _finding(trace: TraceView, cause: Cause, time: Intervals, steps: Steps) -> Finding:
+    finding = RULES[cause].measure_trace(trace, time)
+    # What the host does during a collective on the GPU says nothing of that collective.
+    if not (cause == "communication" and trace.is_collective.any()):
+        place = finding.place or places.place(trace, time)
+        finding = replace(finding, place=place, site=places.site(trace, time))
+    return replace(
+        with_measurements(finding, on_gpu=trace.has_gpu, steps=steps.worth(time)),
+        cause=cause,
+        time_us=round(time.total, 3),
+        ratio=round(time.total / trace.window.total, 4),
+        source="trace",
+        phase="training" if trace.host.is_named(names.TRAINING).any() else None,
+    )

@@ -1,0 +1,130 @@
+"""Finds the rank that the others wait for, from the ranks' records alone.
+
+A collective ends on all ranks together, so the rank that arrives last spends the least time in it.
+That needs no common clock: only durations, in the steps that every rank recorded.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median_high, median_low
+
+from underrun.analysis.rules.base import MAIN_SHARE
+from underrun.records.analysis import Part, RankLag, Step, TraceAnalysis
+from underrun.records.findings import Finding
+
+# A rank that is late in fewer of the steps than this may have met with chance...
+_STEADY_SHARE = 2 / 3
+# ...unless it was stalled outright, and for this long in all.
+_STALLS = ("input", "host", "gc", "checkpoint", "compile")
+_STALL_US = 50_000
+# A stall that strikes any rank at random falls unevenly in a window, but rarely by this much.
+_OVER_THE_OTHERS = 2
+
+
+@dataclass(frozen=True)
+class Straggler:
+    """The latest rank of a job's traces."""
+
+    analysis: TraceAnalysis
+    lag: RankLag
+    late_steps: int
+    part: Part
+    """What it spends more time on than the others do."""
+    excess_us: float
+    """How much more, in a step."""
+    steady: bool
+    """Late in most of the steps, rather than stalled in a few."""
+
+
+def common_steps(ranks: Sequence[TraceAnalysis]) -> list[list[Step]]:
+    """For each rank, the steps that all have. None has any unless each is a rank of its own."""
+    distinct = {analysis.rank for analysis in ranks} - {None}
+    by_number = [{step.number: step for step in analysis.steps} for analysis in ranks]
+    shared = set.intersection(*map(set, by_number)) if len(distinct) == len(ranks) > 1 else set()
+    return [[steps[number] for number in sorted(shared)] for steps in by_number]
+
+
+def lags(ranks: Sequence[TraceAnalysis]) -> list[RankLag]:
+    steps = common_steps(ranks)
+    if not any(step.collective_us for own in steps for step in own):
+        return []
+    waits = [fmean(step.collective_us or 0 for step in own) for own in steps]
+    ordered = sorted(waits)
+    middle = (len(waits) - 1) // 2
+    return [
+        RankLag(
+            analysis.rank or 0,
+            round(fmean(step.duration_us for step in own), 3),
+            round(wait, 3),
+            # The upper median of the others, which leaving out a low value moves up by one.
+            round(max(ordered[middle + (wait <= ordered[middle])] - wait, 0), 3),
+        )
+        for analysis, own, wait in zip(ranks, steps, waits, strict=True)
+    ]
+
+
+def find(ranks: Sequence[TraceAnalysis]) -> Straggler | None:
+    """The latest rank, if it is late by enough and its own account says why."""
+    if not (all_lags := lags(ranks)):
+        return None
+    index = max(range(len(ranks)), key=lambda i: all_lags[i].late_us)
+    lag, others = all_lags[index], common_steps(ranks)
+    own = others.pop(index)
+    least_us = MAIN_SHARE * median_high(other.step_us for other in all_lags)
+    excess = {
+        part: _mean(own, part) - median_high(_mean(steps, part) for steps in others)
+        for part in ranks[index].breakdown_us
+        if part not in ("communication", "inconclusive")
+    }
+    # A rank whose recording merely began later also waits less, but it does nothing more.
+    if not excess or not least_us < lag.late_us <= 2 * sum(excess.values()):
+        return None
+    part = max(excess, key=excess.__getitem__)
+    late_steps = sum(
+        median_high(steps[i].collective_us or 0 for steps in others) - (step.collective_us or 0)
+        > least_us / 2
+        for i, step in enumerate(own)
+    )
+    steady = late_steps >= max(2, _STEADY_SHARE * len(own))
+    stalled = part in _STALLS and excess[part] * len(own) >= _STALL_US
+    late = Straggler(ranks[index], lag, late_steps, part, excess[part], steady)
+    return late if steady or stalled else None
+
+
+def _mean(steps: Sequence[Step], part: Part) -> float:
+    return fmean(step.breakdown_us.get(part, 0) for step in steps)
+
+
+def find_in_histories(
+    ranks: Sequence[TraceAnalysis],
+) -> tuple[TraceAnalysis, Finding, dict[str, float]] | None:
+    """A rank, its stall, and measurements. Time that one rank alone loses, the others wait."""
+    peers = [
+        (rank, rank.history)
+        for rank in ranks
+        if rank.history and rank.history.window_steps and (rank.world_size or 1) > 1
+    ]
+    if len(peers) < 2:
+        return None
+    lost = [{_key(stall): stall.ratio * h.step_us for stall in h.stalls} for _, h in peers]
+    # The lower median, since a straggler is among those counted.
+    typical = {key: median_low(row.get(key, 0) for row in lost) for key in set().union(*lost)}
+    late = []
+    for rank, history in peers:
+        for stall in history.stalls[:1]:
+            shared_us = typical[_key(stall)]
+            late_us = stall.ratio * history.step_us - shared_us
+            if late_us >= max(MAIN_SHARE * history.step_us, _OVER_THE_OTHERS * shared_us):
+                pace = {"step_us": history.step_us, "steps": history.window_steps}
+                late.append((rank, stall, {"late_us": late_us, "others": len(peers) - 1, **pace}))
+    # A rank that waits on a collective's handle looks like host code, unlike a timed stall.
+    late = [entry for entry in late if entry[1].cause != "host"] or late
+    if 2 * len(late) > len(peers):
+        return None
+    return max(late, key=lambda entry: entry[2]["late_us"], default=None)
+
+
+def _key(stall: Finding) -> tuple[str, str]:
+    """Host code counts as the same when it is the same function. Older nodes send no `site`."""
+    function = stall.site.function if stall.site else (stall.location or "").rpartition(" in ")[2]
+    return stall.cause, function if stall.cause == "host" else ""

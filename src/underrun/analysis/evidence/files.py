@@ -1,0 +1,83 @@
+"""Reads a capture's recordings. A job wrote them, so nothing in them is taken on trust."""
+
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from underrun import stored
+from underrun.analysis.intervals import Floats
+from underrun.errors import UnderrunError
+from underrun.frames import is_library
+from underrun.protocol import STEP_COLUMNS
+from underrun.records.recording import Frame, NodeContext, Recording
+from underrun.text import printable
+
+MAX_BYTES = 32 * 2**20
+"""Uncompressed. A full recorder with the deepest stacks takes a third of this."""
+MAX_SAMPLES = 16_384
+MAX_THREADS = 256
+MAX_DEPTH = 256
+MAX_NAME = 300
+_MAX_NUMBER = 1e12
+"""Beyond any clock or count, and small enough that no sum of them overflows."""
+
+
+def read_context(path: Path) -> NodeContext:
+    context: NodeContext = stored.decode(path.name, path, NodeContext, MAX_BYTES)
+    return context
+
+
+def read_recording(path: Path) -> Recording:
+    """Its indices are in range, its numbers plausible, and its names short and printable."""
+    recording: Recording = stored.decode(path.name, path, Recording, MAX_BYTES)
+    if flaw := _flaw(recording):
+        raise UnderrunError(printable(f"{path.name} is damaged: {flaw}"))
+    return replace(
+        recording,
+        frames=tuple(
+            Frame(_name(f.file), f.line, _name(f.function), is_library(f.file))
+            for f in recording.frames
+        ),
+        stacks=tuple(stack[:MAX_DEPTH] for stack in recording.stacks),
+        threads=tuple(replace(t, name=_name(t.name)) for t in recording.threads[:MAX_THREADS]),
+        samples=recording.samples[-MAX_SAMPLES:],
+        loaders=tuple(replace(one, dataset=_name(one.dataset)) for one in recording.loaders),
+    )
+
+
+def rows(recording: Recording) -> dict[str, Floats]:
+    """The steps' columns, by name."""
+    table = np.frombuffer(recording.steps, "<f8").reshape(-1, len(recording.step_columns))
+    return dict(zip(recording.step_columns, table.T, strict=True))
+
+
+def _flaw(recording: Recording) -> str | None:
+    r = recording
+    stacks = [thread.stack for thread in r.threads] + [loader.stack for loader in r.loaders]
+    stacks += [sample.stack for sample in r.samples]
+    if not all(0 <= index < len(r.stacks) for index in (*stacks, *r.sites.values())):
+        return "it refers to a stack that it does not hold"
+    if not all(0 <= index < len(r.frames) for stack in r.stacks for index in stack):
+        return "it refers to a frame that it does not hold"
+    numbers = [r.taken_at, r.now_s, r.step_count, r.step_age_s, r.stalled_s, r.rank, r.world_size]
+    numbers += [number for sample in r.samples for number in (sample.at_s, sample.weight_s)]
+    numbers += [number for one in r.loaders for number in (one.workers, one.batch_size)]
+    numbers += [frame.line for frame in r.frames]
+    if not all(abs(number or 0) < _MAX_NUMBER for number in numbers):
+        return "a number in it is out of range"
+    if not {"ended_at", "duration"} <= set(r.step_columns):
+        return "its steps have no times"
+    if len(r.steps) % (8 * len(r.step_columns)):
+        return "its steps are not whole rows"
+    known = [values for name, values in rows(r).items() if name in STEP_COLUMNS]
+    if not all((np.abs(values) < _MAX_NUMBER).all() for values in known):
+        return "a step's time is not a plausible number"
+    if (np.diff(rows(r)["ended_at"]) < 0).any():
+        return "its steps are out of order"
+    return None
+
+
+def _name(text: str) -> str:
+    """The end of a path says most."""
+    return printable(text if len(text) <= MAX_NAME else "…" + text[1 - MAX_NAME :])

@@ -1,0 +1,193 @@
+"""One process's steps and samples, split into the window to explain and the time before it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from underrun.analysis.evidence import files, stacks
+from underrun.analysis.evidence.stacks import Activity, Stack
+from underrun.analysis.intervals import Floats
+from underrun.records.captures import Capture, CapturedProcess
+from underrun.records.causes import Cause
+from underrun.records.findings import Site
+from underrun.records.recording import GpuPoint, Loader, NodeContext, ProcessPoint, Recording
+from underrun.records.samples import ProcessUsage
+
+Mask = NDArray[np.bool_]
+Reading = Callable[[ProcessUsage], float | None]
+
+SLOWER = 1.25
+"""Steps that take this many times the usual have slowed down, beyond their own noise."""
+_CHUNKS_IN_A_WINDOW = 4
+_SHORTEST_STEP_S = 1e-9
+_MOST_LOADERS = 64
+BUSY = 0.8
+"""Utilization from which a GPU counts as kept fed."""
+
+
+class Sample(NamedTuple):
+    step: int
+    """An index into the steps. One past the last for the step that was under way."""
+    at_s: float
+    weight_s: float
+    phase: str | None
+    stack: Stack
+    line: Site | None
+    """The user's."""
+    activity: Activity
+
+
+class RecordingView:
+    """What a process's flight recorder and the daemon's samples show of it.
+
+    Arrays have an item for each recorded step. Times are on the process's clock.
+    """
+
+    def __init__(
+        self,
+        capture: Capture,
+        process: CapturedProcess,
+        recording: Recording,
+        context: NodeContext,
+        span_s: float,
+        columns: Mapping[Cause, str],
+        traced_steps: int,
+    ) -> None:
+        """`columns` has the recorder's column for each cause that the agent times."""
+        self.capture, self.process = capture, process
+        self.traced_steps = traced_steps
+        self.recording, self.context = recording, context
+        self.epoch_s = recording.taken_at - recording.now_s
+        """Added to a time, gives seconds since the epoch."""
+        self.trigger_s = min(capture.created_at - self.epoch_s, recording.now_s)
+        self._rows = files.rows(recording)
+        self.ended_s: Floats = self._rows["ended_at"]
+        self.duration = np.maximum(self.column("duration"), _SHORTEST_STEP_S)
+        self.began_s = self.ended_s - self.duration - self.column("evaluation")
+        self.spent = {c: np.minimum(self.column(n), self.duration) for c, n in columns.items()}
+        self.other = np.maximum(self.duration - sum(self.spent.values()), 0)
+        earlier = self.ended_s <= self.trigger_s
+        from_its_end_s = np.cumsum((self.duration * earlier)[::-1])[::-1] - self.duration
+        # The step that was under way at the trigger joins it.
+        self.window: Mask = (self.began_s < self.trigger_s) & (from_its_end_s < span_s)
+        self.window_s, self.steps = float(self.duration[self.window].sum()), int(self.window.sum())
+        self.step_s = self.window_s / (self.steps or 1)
+        self.start_s = (
+            float(self.began_s[self.window][0]) if self.steps else self.trigger_s - span_s
+        )
+        self.before = self._at_the_usual_pace(earlier & ~self.window)
+        """Steps from before the job slowed down. There are none if it did not."""
+        self.usual_s = float(self.duration[self.before].mean()) if self.before.any() else None
+
+    def column(self, name: str) -> Floats:
+        """Time in a column that the agent lacks is a part of `other`."""
+        values: Floats = np.maximum(self._rows.get(name, np.zeros_like(self.ended_s)), 0)
+        return values
+
+    def stack(self, index: int) -> Stack:
+        return tuple(self.recording.frames[frame] for frame in self.recording.stacks[index])
+
+    def site(self, phase: str) -> Site | None:
+        """The user's line that last entered a phase."""
+        index = self.recording.sites.get(phase)
+        return None if index is None else stacks.users_line(self.stack(index))
+
+    @property
+    def has_workers(self) -> bool:
+        return any(loader.workers for loader in self.recording.loaders)
+
+    @cached_property
+    def slowest_loader(self) -> Loader | None:
+        """The one that the window's steps waited for longest."""
+        which, waited = self.column("loader")[self.window], self.column("data")[self.window]
+        loaders = self.recording.loaders[:_MOST_LOADERS]
+        waits = [waited[which == index].sum() for index in range(len(loaders))]
+        return loaders[int(np.argmax(waits))] if waits else None
+
+    @cached_property
+    def training_stack(self) -> Stack:
+        return next((self.stack(t.stack) for t in self.recording.threads if t.training), ())
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        """Those since the first recorded step began."""
+        first_s = self.began_s[0] if len(self.began_s) else np.inf
+        raw = [s for s in self.recording.samples if s.at_s >= first_s and s.weight_s > 0]
+        read = {}
+        for index in {sample.stack for sample in raw}:
+            stack = self.stack(index)
+            read[index] = stack, stacks.users_line(stack), stacks.activity(stack)
+        steps = np.searchsorted(self.ended_s, [sample.at_s for sample in raw]).tolist()
+        return [
+            Sample(step, s.at_s, s.weight_s, s.phase, *read[s.stack])
+            for step, s in zip(steps, raw, strict=True)
+        ]
+
+    def samples_in(self, steps: Mask, phase: str | None = None) -> list[Sample]:
+        return [
+            s for s in self.samples if s.phase == phase and s.step < len(steps) and steps[s.step]
+        ]
+
+    @cached_property
+    def points(self) -> tuple[ProcessPoint, ...]:
+        return self.context.process_history.get(self.process.pid, ())
+
+    def readings(self, read: Reading) -> list[tuple[float, float]]:
+        """One figure of the process's usage wherever it is known, each after its time."""
+        values = ((m.at - self.epoch_s, read(m.usage)) for m in self.points if m.usage)
+        return [(at_s, value) for at_s, value in values if value is not None]
+
+    def rate(self, counter: Reading) -> float | None:
+        """How fast one of the process's counters rose from the start of the window."""
+        readings = [reading for reading in self.readings(counter) if reading[0] >= self.start_s]
+        if len(readings) < 2 or readings[-1][0] <= readings[0][0]:
+            return None
+        return max(readings[-1][1] - readings[0][1], 0) / (readings[-1][0] - readings[0][0])
+
+    @cached_property
+    def gpu_points(self) -> list[GpuPoint]:
+        """Of its GPUs, up to the trigger. A MIG instance has none."""
+        history = self.context.gpu_history
+        points = (point for uuid in self.process.gpus for point in history.get(uuid, ()))
+        return [point for point in points if point.at <= self.capture.created_at]
+
+    def in_window(self, at: float) -> bool:
+        return at - self.epoch_s >= self.start_s
+
+    @cached_property
+    def utilization(self) -> float | None:
+        """The mean over the window."""
+        ratios = [m.utilization_ratio for m in self.gpu_points if self.in_window(m.at)]
+        known = [ratio for ratio in ratios if ratio is not None]
+        return sum(known) / len(known) if known else None
+
+    @cached_property
+    def uses_cuda(self) -> bool:
+        """Its training thread then runs ahead of the work, and any line may wait for the GPU."""
+        return any(point.gpu_allocated_bytes for point in self.points)
+
+    def _at_the_usual_pace(self, steps: Mask) -> Mask:
+        """Judged by stretches, since a trouble may have begun long before the window."""
+        baseline_s = self.context.baseline_step_s
+        if not baseline_s or self.step_s < SLOWER * baseline_s:
+            return np.zeros_like(steps)
+        stretch = (self.start_s - self.ended_s[steps]) // (self.window_s / _CHUNKS_IN_A_WINDOW)
+        _, group, counts = np.unique(stretch, return_inverse=True, return_counts=True)
+        usual = steps.copy()
+        usual[steps] = (np.bincount(group, self.duration[steps]) < SLOWER * baseline_s * counts)[
+            group
+        ]
+        return usual
+
+
+def busiest_line(samples: Iterable[Sample]) -> Site | None:
+    """The user's line that has the most time."""
+    lines: Counter[Site] = Counter()
+    for sample in samples:
+        if sample.line:
+            lines[sample.line] += round(sample.weight_s * 1e6)
+    return max(lines, key=lines.__getitem__, default=None)

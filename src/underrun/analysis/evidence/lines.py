@@ -1,0 +1,135 @@
+"""Which of the user's lines holds up the steps. The recorder says how long, and samples where."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from underrun.analysis.evidence import stacks
+from underrun.analysis.evidence.history import SLOWER, RecordingView, Sample
+from underrun.analysis.intervals import Floats
+from underrun.records.findings import Site
+
+_MIN_SAMPLES = 3
+# More arithmetic would be spread over forward and backward, and backward is the larger. So one
+# function is blamed only with this much of the added time, and code outside the model together.
+_BLAME_SHARE = 0.55
+# With no trace and no faster steps to compare with, a function must take this much of a step.
+_STEADY_SHARE = 1 / 3
+_SAVING = re.compile(r"(save|write)_?(checkpoint|ckpt|pretrained)|(checkpoint|ckpt)_?save")
+
+Lines = dict[Site, float]
+
+
+@dataclass(frozen=True)
+class Blame:
+    """A line of the user's that holds up the steps."""
+
+    line: Site
+    spent: Floats
+    """In each step."""
+
+    def is_saving(self, history: RecordingView) -> bool:
+        """Whether it is the untimed rest of a checkpoint: gathering state, syncing, uploading."""
+        training = (s.stack for s in history.samples if s.activity == "backward")
+        # A function that also trains is the loop, and any of its lines may be the slow one.
+        loop = {frame.function for stack in training for frame in stack}
+        site = history.site("checkpoint")
+        saver = site.function if site and loop and site.function not in loop else None
+        saving = [
+            any(frame.function == saver or _SAVING.search(frame.function) for frame in sample.stack)
+            for sample in history.samples_in(history.window)
+            if sample.line == self.line and sample.activity in ("inside", "outside")
+        ]
+        return 2 * sum(saving) > len(saving)
+
+
+def find(history: RecordingView) -> Blame | None:
+    return _grown(history) or (None if history.traced_steps else _steady(history))
+
+
+def line_for(history: RecordingView, ratio: float) -> Site | None:
+    """The line behind pauses that a trace shows to take `ratio` of the time."""
+    samples = [s for s in history.samples if s.phase is None and s.at_s >= history.start_s]
+    shares = _shares(samples, "inside", "outside")
+    if not history.uses_cuda:
+        return _top(shares)[0]
+    # The busiest line may merely be where the host waits for the GPU.
+    functions = _by_function(shares).values()
+    return _top(min(functions, key=lambda f: abs(sum(f.values()) - ratio), default={}))[0]
+
+
+def library_call(history: RecordingView, line: Site) -> dict[str, Any]:
+    """The function that the line is mostly inside of, as measurements."""
+    samples = (s for s in history.samples if s.line == line and s.at_s >= history.start_s)
+    tops = Counter(sample.stack[0] for sample in samples)
+    top = max(tops, key=tops.__getitem__, default=None)
+    if top is None or Site(top.file, top.line, top.function) == line:
+        return {}
+    return {"inside_function": top.function, "inside_file": "/".join(top.file.split("/")[-2:])}
+
+
+def _grown(history: RecordingView) -> Blame | None:
+    """Compares where the slow steps of the window are with where the usual steps are."""
+    usual_s = float(np.median(history.other[history.before if history.usual_s else history.window]))
+    # A collection is no phase to a sample, and would pass for the line that set it off.
+    sampled = history.spent["gc"] < history.other / 2
+    slow = history.other > SLOWER * usual_s
+    samples = history.samples_in(history.window & slow & sampled)
+    if len(samples) < _MIN_SAMPLES:
+        return None
+    calm = history.samples_in(~slow & sampled & (history.before | history.window))
+    slow_s = float(history.other[history.window & slow].mean())
+
+    def added(activity: stacks.Activity) -> Lines:
+        before = _shares(calm, activity)
+        return {
+            line: (share * slow_s - before.get(line, 0) * usual_s) / (slow_s - usual_s)
+            for line, share in _shares(samples, activity).items()
+        }
+
+    outside = added("outside")
+    line, share = _top(outside)[0], sum(outside.values())
+    if share < _BLAME_SHARE:
+        line, share = _top(added("inside"))
+    if line is None or share < _BLAME_SHARE or _count(samples, line) < _MIN_SAMPLES:
+        return None
+    return Blame(line, np.where(slow, history.other - usual_s, 0) * min(share, 1))
+
+
+def _steady(history: RecordingView) -> Blame | None:
+    samples = history.samples_in(history.window)
+    line, share = _top(_shares(samples, "outside"))
+    if line is None or share < _STEADY_SHARE or _count(samples, line) < _MIN_SAMPLES:
+        return None
+    return Blame(line, history.other * share)
+
+
+def _shares(samples: Sequence[Sample], *activities: stacks.Activity) -> Lines:
+    total_s = sum(sample.weight_s for sample in samples)
+    shares: Lines = defaultdict(float)
+    for sample in samples:
+        if sample.line and sample.activity in activities:
+            shares[sample.line] += sample.weight_s / total_s
+    return shares
+
+
+def _by_function(lines: Lines) -> dict[tuple[str, str], Lines]:
+    functions: dict[tuple[str, str], Lines] = defaultdict(dict)
+    for line, share in lines.items():
+        functions[line.file, line.function][line] = share
+    return functions
+
+
+def _top(lines: Lines) -> tuple[Site | None, float]:
+    """The largest line of the largest function, and that function's share."""
+    function = max(_by_function(lines).values(), key=lambda f: sum(f.values()), default={})
+    return max(function, key=function.__getitem__, default=None), sum(function.values())
+
+
+def _count(samples: Sequence[Sample], line: Site) -> int:
+    function = line.file, line.function
+    return sum((s.line.file, s.line.function) == function for s in samples if s.line)

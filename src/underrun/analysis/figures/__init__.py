@@ -1,0 +1,1 @@
+"""The figures and pictures of an analysis, which bear on no verdict."""

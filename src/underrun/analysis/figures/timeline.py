@@ -1,0 +1,178 @@
+"""A picture of the window in a bounded number of spans, however many events there are."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from underrun.analysis.attribution.trace import Account
+from underrun.analysis.events import Events, Kind
+from underrun.analysis.evidence.trace import TraceView
+from underrun.analysis.intervals import Floats, Ints, depths
+from underrun.analysis.rules import RULES
+from underrun.records.analysis import Label, Lane, Part, Timeline
+from underrun.records.causes import CAUSES
+
+# With their labels, this many spans are about 1 MB of JSON.
+MAX_SPANS = 24_000
+_SPANS_PER_LABEL = 16
+_MAX_LABEL_LENGTH = 100
+_MAX_THREADS = 3
+_MAX_STREAMS = 6
+_MAX_DEPTH = 6
+_FINEST_US = 0.1
+_PARTS: tuple[Part | None, ...] = (None, "compute", *CAUSES)
+
+
+@dataclass(frozen=True)
+class _Row:
+    """Spans that do not overlap, in order."""
+
+    start: Floats
+    end: Floats
+    label: Ints
+    """A name's index times `len(_PARTS)`, plus a part's."""
+    count: Ints
+
+    def breaks(self, resolution: float) -> Ints:
+        """Where merged spans begin: short neighbours that start in one cell become one."""
+        long = self.end - self.start >= resolution
+        cell = np.floor(self.start / resolution)
+        return np.flatnonzero(np.r_[True, long[1:] | long[:-1] | (cell[1:] != cell[:-1])])
+
+    def merged(self, resolution: float) -> "_Row":
+        first = self.breaks(resolution)
+        counts = np.diff(np.r_[first, len(self.start)])
+        # A group takes the label that has most of its time.
+        base = self.label.max() + 1
+        pairs, pair = np.unique(
+            np.repeat(np.arange(len(first)), counts) * base + self.label, return_inverse=True
+        )
+        pairs = pairs[np.lexsort((-np.bincount(pair, self.end - self.start), pairs // base))]
+        label = pairs[np.searchsorted(pairs // base, np.arange(len(first)))] % base
+        return _Row(self.start[first], self.end[first + counts - 1], label, counts)
+
+
+_Sketch = tuple[str, Literal["account", "host", "gpu"], list[_Row]]
+
+
+def draw(trace: TraceView, account: Account, max_spans: int) -> Timeline | None:
+    if not len(trace.window):
+        return None
+    sketches = [_account_lane(trace, account), *_host_lanes(trace), *_gpu_lanes(trace)]
+    rows = [row for _, _, lane_rows in sketches for row in lane_rows]
+    crowded = sum(len(row.start) for row in rows) > max_spans
+    resolution = max(trace.window.total / max_spans if crowded else 0, _FINEST_US)
+    while (
+        resolution < trace.window.total and sum(len(r.breaks(resolution)) for r in rows) > max_spans
+    ):
+        resolution *= 1.5
+    sketches = [(n, kind, [row.merged(resolution) for row in rows]) for n, kind, rows in sketches]
+    labels, keys = _labels(trace, sketches, max_spans // _SPANS_PER_LABEL)
+    return Timeline(labels, tuple(_lane(sketch, keys) for sketch in sketches if sketch[2]))
+
+
+def _rows(trace: TraceView, start: Floats, end: Floats, label: Ints, depth: Ints) -> list[_Row]:
+    start, end = (np.clip(times, trace.start, trace.end) - trace.start for times in (start, end))
+    rows = []
+    for level in range(_MAX_DEPTH):
+        at = np.flatnonzero((depth == level) & (end > start))
+        if len(at):
+            ends = np.minimum(end[at], np.r_[start[at][1:], np.inf])
+            rows.append(_Row(start[at], ends, label[at], np.ones(len(at), np.intp)))
+    return rows
+
+
+def _account_lane(trace: TraceView, account: Account) -> _Sketch:
+    start = np.concatenate([time.start for time in account.values()])
+    end = np.concatenate([time.end for time in account.values()])
+    # The name after the trace's last stands for "named as its part".
+    unnamed = len(trace.gpu.names) * len(_PARTS)
+    label = np.repeat(
+        [unnamed + _PARTS.index(p) for p in account], list(map(len, account.values()))
+    )
+    order = np.argsort(start)
+    rows = _rows(trace, start[order], end[order], label[order], np.zeros(len(order), np.intp))
+    return "GPU time" if trace.has_gpu else "Training time", "account", rows
+
+
+def _host_lanes(trace: TraceView) -> list[_Sketch]:
+    part = np.zeros(len(trace.host.names), np.intp)
+    for cause in reversed(CAUSES):
+        if sign := RULES[cause].sign:
+            part[trace.host.names.matching(sign)] = _PARTS.index(cause)
+    # Python's calls nest far too deep to draw, so only those that show a cause are kept.
+    shown = ~trace.host.is_kind(Kind.FRAME) | (part[trace.host.name] > 0)
+    lanes: list[_Sketch] = []
+    for thread in trace.threads[:_MAX_THREADS]:
+        events = trace.host[shown & (trace.host.lane == thread)]
+        label = _label(events, part[events.name])
+        rows = _rows(trace, events.start, events.end, label, depths(events.start, events.end))
+        lanes.append((_thread_name(trace, thread), "host", rows))
+    return lanes
+
+
+def _thread_name(trace: TraceView, thread: int) -> str:
+    if thread == trace.threads[0]:
+        return "Training thread"
+    if trace.backward_threads == [thread]:
+        return "Backward thread"
+    kind = "Backward thread" if thread in trace.backward_threads else "Thread"
+    return f"{kind} {trace.raw.lanes[thread][1]}"
+
+
+def _gpu_lanes(trace: TraceView) -> list[_Sketch]:
+    gpu = trace.gpu
+    part = np.select(
+        [trace.is_collective, trace.is_transfer],
+        [_PARTS.index("communication"), _PARTS.index("copy")],
+        _PARTS.index("compute"),
+    )
+    busy = np.bincount(gpu.lane, gpu.duration)
+    lanes: list[_Sketch] = []
+    for stream in np.argsort(-busy, kind="stable")[: min(_MAX_STREAMS, np.count_nonzero(busy))]:
+        at = gpu.lane == stream
+        flat = np.zeros(at.sum(), np.intp)
+        rows = _rows(trace, gpu.start[at], gpu.end[at], _label(gpu, part)[at], flat)
+        device, name = trace.raw.lanes[stream]
+        lanes.append((f"GPU {device} stream {name.removeprefix('stream ')}", "gpu", rows))
+    return lanes
+
+
+def _label(events: Events, part: Ints) -> Ints:
+    return events.name.astype(np.intp) * len(_PARTS) + part
+
+
+def _labels(
+    trace: TraceView, sketches: list[_Sketch], limit: int
+) -> tuple[tuple[Label, ...], dict[int, int]]:
+    """The labels, and each key's index among them. Past the limit, the briefest go unnamed."""
+    rows = [row for _, _, lane_rows in sketches for row in lane_rows]
+    keys, key = np.unique(np.concatenate([row.label for row in rows]), return_inverse=True)
+    time = np.bincount(key, np.concatenate([row.end - row.start for row in rows]))
+    names = trace.gpu.names
+    labels: dict[Label, int] = {}
+    indexes = {}
+    for position, found in enumerate(keys[np.argsort(-time, kind="stable")].tolist()):
+        name, part = found // len(_PARTS), _PARTS[found % len(_PARTS)]
+        text = str(part) if name == len(names) else names[name] if position < limit else "(other)"
+        short = text.encode()[:_MAX_LABEL_LENGTH].decode(errors="ignore")
+        indexes[found] = labels.setdefault(Label(short, part), len(labels))
+    return tuple(labels), indexes
+
+
+def _lane(sketch: _Sketch, indexes: dict[int, int]) -> Lane:
+    name, kind, rows = sketch
+    spans = sorted(
+        (start, depth, round(end - start, 1), indexes[label], count)
+        for depth, row in enumerate(rows)
+        for start, end, label, count in zip(
+            row.start.round(1).tolist(),
+            row.end.round(1).tolist(),
+            row.label.tolist(),
+            row.count.tolist(),
+            strict=True,
+        )
+    )
+    start, depth, duration, label, count = zip(*spans, strict=True)
+    return Lane(name, kind, start, duration, label, depth, count)

@@ -1,0 +1,181 @@
+"""The figures of a first look at a trace: kernels, ops, copies, queueing, steps and FLOPs."""
+
+import numpy as np
+
+from underrun.analysis.attribution.trace import Account
+from underrun.analysis.events import Events, Kind
+from underrun.analysis.evidence.steps import Steps
+from underrun.analysis.evidence.trace import TURNAROUND_US, TraceView
+from underrun.analysis.intervals import Floats, Intervals, Ints, Mask, parents
+from underrun.records.analysis import Copies, Flops, Gpu, IdleKind, KernelKind, Spread, Step, Total
+
+TOP = 25
+MAX_STEPS = 200
+# Later patterns win: cuDNN's convolutions and fused attention are built on matrix products.
+_KERNEL_KINDS: dict[KernelKind, str] = {
+    "matmul": r"(?i)gemm|gemv|matmul|cutlass|nvjet|^Cijk_|xmma|triton_tem_",
+    "convolution": r"(?i)conv(?!ert)|[dw]grad|fprop|winograd|scudnn|implicit_gemm|igemm",
+    "attention": r"(?i)attention|attn|flash|fmha|sdpa",
+}
+
+
+def gpu_figures(trace: TraceView) -> Gpu | None:
+    gpu = trace.gpu
+    if not trace.has_gpu:
+        return None
+    kernels = gpu.of_kind(Kind.KERNEL)
+    collectives, exposed = trace.collectives, trace.exposed_collectives
+    kinds = _kinds(trace)
+    tied = trace.launch_of >= 0
+    launched, started = np.sort(trace.launched_at[tied]), gpu.start[tied]
+    waiting = np.searchsorted(launched, launched, "right") - np.searchsorted(started, launched)
+    devices = trace.raw.devices
+    return Gpu(
+        busy_us=_us(gpu.time.total),
+        span_us=_us(gpu.end.max() - gpu.start[0]),
+        kernels=len(kernels),
+        exposed_communication_us=_us(exposed.total),
+        name=devices.get(trace.raw.lanes[gpu.lane[0]][0]) or next(iter(devices.values()), None),
+        communication_us=_us(collectives.total),
+        overlap_ratio=round(1 - exposed.total / collectives.total, 4) if len(collectives) else None,
+        idle_us=_idle(trace),
+        time_by_kind_us={
+            kind: _us(gpu.duration[among].sum()) for kind, among in kinds.items() if among.any()
+        },
+        top_kernels=_top_kernels(gpu, kinds),
+        kernel_us=_spread(kernels.duration),
+        launch_delay_us=_spread(np.maximum(started - trace.queued_at[tied], 0)),
+        queue_depth=_spread(np.maximum(waiting, 0).astype(float)),
+        copies=_copies(gpu.of_kind(Kind.COPY)),
+    )
+
+
+def _kinds(trace: TraceView) -> dict[KernelKind, Mask]:
+    gpu = trace.gpu
+    kinds = {kind: gpu.is_named(pattern) for kind, pattern in _KERNEL_KINDS.items()}
+    kinds |= {"communication": trace.is_collective, "memory": ~gpu.is_kind(Kind.KERNEL)}
+    rest = np.ones(len(gpu), bool)
+    for kind in reversed(kinds):
+        kinds[kind] = kinds[kind] & rest
+        rest &= ~kinds[kind]
+    return kinds | {"other": rest}
+
+
+def _idle(trace: TraceView) -> dict[IdleKind, float]:
+    idle = trace.idle
+    ended_by = np.searchsorted(trace.gpu.start, idle.end)
+    host_wait = np.append(trace.queued_at, np.inf)[ended_by] > idle.start
+    kernel_wait = ~host_wait & (idle.lengths < TURNAROUND_US)
+    return {
+        "host_wait": _us(idle.lengths[host_wait].sum()),
+        "kernel_wait": _us(idle.lengths[kernel_wait].sum()),
+        "other": _us(idle.lengths[~host_wait & ~kernel_wait].sum()),
+    }
+
+
+def _top_kernels(gpu: Events, kinds: dict[KernelKind, Mask]) -> tuple[Total, ...]:
+    counts, times = gpu.by_name(), gpu.by_name(gpu.duration)
+    return tuple(
+        Total(
+            gpu.names[name],
+            int(counts[name]),
+            _us(times[name]),
+            next(kind for kind, among in kinds.items() if among[gpu.name == name].any()),
+        )
+        for name in _largest(times)
+    )
+
+
+def _copies(copies: Events) -> tuple[Copies, ...]:
+    counts, times = copies.by_name(), copies.by_name(copies.duration)
+    sizes = copies.by_name(copies.amount)
+    return tuple(
+        Copies(copies.names[name], int(counts[name]), _us(times[name]))
+        if np.isnan(sizes[name])
+        else Copies(
+            copies.names[name],
+            int(counts[name]),
+            _us(times[name]),
+            int(sizes[name]),
+            float(round(sizes[name] / times[name] * 1e6)),
+        )
+        for name in _largest(times)
+    )
+
+
+def top_ops(trace: TraceView) -> tuple[Total, ...]:
+    """Ops and CUDA calls of all threads, by the greater of self time and GPU time."""
+    host = trace.all_host
+    index = np.flatnonzero(host.is_kind(Kind.OP, Kind.CALL))
+    index = index[np.argsort(host.lane[index], kind="stable")]
+    ops = host[index]
+    # Laying the threads end to end nests them all in one pass.
+    shift = np.unique(ops.lane, return_inverse=True)[1] * np.ceil(ops.end.max(initial=0) + 1)
+    parent = parents(ops.start + shift, ops.end + shift)
+    inside = np.bincount(parent + 1, ops.duration, len(ops) + 1)[1:]
+    times = ops.by_name(np.maximum(ops.duration - inside, 0))
+
+    caller = np.full(len(host), -1)
+    caller[index] = np.where(parent >= 0, ops.name[parent], -1)
+    launcher = np.append(caller[host.is_kind(Kind.CALL)], -1)[trace.launch_of]
+    gpu_times = np.bincount(launcher + 1, trace.gpu.duration, len(host.names) + 1)[1:]
+    counts = ops.by_name()
+    return tuple(
+        Total(ops.names[n], int(counts[n]), _us(times[n]), gpu_us=_us(gpu_times[n]) or None)
+        for n in _largest(np.maximum(times, gpu_times))
+    )
+
+
+def step_figures(trace: TraceView, steps: Steps, account: Account) -> tuple[Step, ...]:
+    start, end = steps.start[:MAX_STEPS], steps.end[:MAX_STEPS]
+    parts = {part: time.within(start, end) for part, time in account.items()}
+    # On the host a collective is only ever seen as a wait.
+    collectives = trace.collectives | account.get("communication", Intervals.of())
+    in_collectives = collectives.within(start, end)
+    return tuple(
+        Step(
+            number,
+            _us(start[i] - trace.start),
+            _us(end[i] - start[i]),
+            {part: _us(times[i]) for part, times in parts.items() if _us(times[i]) > 0},
+            _us(in_collectives[i]) if len(collectives) else None,
+        )
+        for i, number in enumerate(steps.numbers[:MAX_STEPS])
+    )
+
+
+def flop_figures(trace: TraceView, steps: Steps) -> Flops | None:
+    """`None` unless every op that counts has its shapes: a part of the sum would mislead."""
+    host = trace.all_host
+    ops = _innermost(host[host.amount != 0])
+    counts = ops.amount
+    if not counts.sum() > 0 or not trace.window.total:
+        return None
+    in_steps = Intervals.of(steps.host_start, steps.host_end).within(ops.start, ops.end) > 0
+    return Flops(
+        float(counts.sum()),
+        float(counts.sum() / trace.window.total * 1e6),
+        float(counts[in_steps].sum() / 2 / len(steps)) if len(steps) else None,
+    )
+
+
+def _innermost(ops: Events) -> Events:
+    """Autocast and dispatch modes record an op again inside itself."""
+    order = np.argsort(ops.lane, kind="stable")
+    outer, inner = order[:-1], order[1:]
+    alike = (ops.lane[outer] == ops.lane[inner]) & (ops.name[outer] == ops.name[inner])
+    repeated = outer[alike & (ops.start[inner] < ops.end[outer])]
+    return ops[np.setdiff1d(np.arange(len(ops)), repeated)]
+
+
+def _largest(values: Floats) -> Ints:
+    order = np.argsort(-values, kind="stable")[:TOP]
+    return order[values[order] > 0]
+
+
+def _spread(values: Floats) -> Spread | None:
+    return Spread(*map(_us, np.percentile(values, (50, 95, 100)))) if len(values) else None
+
+
+def _us(value: float) -> float:
+    return round(float(value), 3)

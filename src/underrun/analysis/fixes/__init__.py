@@ -1,0 +1,40 @@
+"""One file for each fix, named as its id.
+
+A file's `ADVICE` says when the fix applies and what to do. Its keys are `cause`, `cause.variant` or
+the name of a remark, and its blanks are filled from the finding's measurements. It may also have
+these functions of a finding: `applies`, a further condition; `blanks`, more to fill in; and
+`saved_ratio`, the share of the job's time that the fix should save.
+"""
+
+from collections.abc import Iterator
+from importlib import import_module
+
+from underrun.records.findings import Finding
+
+# Among the fixes of one finding, those that are earlier here usually gain more.
+IDS = (
+    "fused_optimizer", "more_workers", "persistent_workers", "longer_epochs", "more_cores",
+    "cheaper_samples", "faster_storage", "cuda_graphs", "larger_batch", "mixed_precision", "tf32",
+    "compile", "remove_syncs", "pin_memory", "overlap_copies", "keep_on_gpu", "move_host_work",
+    "save_less_often", "collect_less_often", "remove_empty_cache", "fixed_shapes",
+    "communicate_less", "balance_ranks", "release_tensors", "check_gpu",
+)  # fmt: skip
+_FILES = {name: import_module(f"{__name__}.{name}") for name in IDS}
+
+
+def applicable(finding: Finding) -> Iterator[tuple[str, float | None]]:
+    """The id of each fix that applies, and the share of the job's time that it should save."""
+    for name, file in _FILES.items():
+        if _key(name, finding) and (not hasattr(file, "applies") or file.applies(finding)):
+            yield name, file.saved_ratio(finding) if hasattr(file, "saved_ratio") else None
+
+
+def advice(name: str, finding: Finding) -> str:
+    file = _FILES[name]
+    blanks = file.blanks(finding) if hasattr(file, "blanks") else {}
+    return str(file.ADVICE[_key(name, finding)].format_map(finding.measurements | blanks))
+
+
+def _key(name: str, finding: Finding) -> str | None:
+    keys = (f"{finding.cause}.{finding.variant}", finding.rule)
+    return next((key for key in keys if key in _FILES[name].ADVICE), None)

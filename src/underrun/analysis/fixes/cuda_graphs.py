@@ -1,0 +1,10 @@
+"""Replay many kernels with one launch."""
+
+ADVICE = {
+    "launch.eager": 'Launch fewer kernels: `torch.compile(model, mode="reduce-overhead")` fuses '
+    "them and replays them as CUDA graphs.",
+    "launch.compiled": 'The model is compiled already: add `mode="reduce-overhead"` to replay it '
+    "as CUDA graphs, and remove graph breaks (`TORCH_LOGS=graph_breaks`).",
+    "launch.graphed": "Most kernels run from CUDA graphs already. Bring the code between the "
+    "graphs into them.",
+}

@@ -1,0 +1,14 @@
+"""Read the data from somewhere faster."""
+
+from underrun.records.findings import Finding
+
+_MOVE = "If it waits for storage, copy the data to a local disk, or pack small files into shards."
+ADVICE = {
+    "input.slow_workers": _MOVE,
+    "input.no_workers": _MOVE,
+    "input.blocked": f"{_MOVE} More workers hide latency at little cost.",
+}
+
+
+def applies(finding: Finding) -> bool:
+    return finding.variant != "no_workers" or bool(finding.measurements.get("blocked"))

@@ -1,0 +1,18 @@
+"""Give the compiler and the libraries the same shapes in every step."""
+
+from underrun.records.findings import Finding
+
+_GUARDS = (
+    "run with `TORCH_LOGS=recompiles` to see which guard fails. If shapes vary, pad them to a few "
+    "sizes or pass `dynamic=True` to `torch.compile`; pass changing numbers as tensors."
+)
+ADVICE = {
+    "compile.recurring": f"The job keeps recompiling: {_GUARDS}",
+    "compile.once": f"If it comes back, {_GUARDS}",
+    "warmup.first_use": "If this comes back with each new input shape, pad to fixed shapes or "
+    "turn off `torch.backends.cudnn.benchmark`.",
+}
+
+
+def saved_ratio(finding: Finding) -> float | None:
+    return finding.ratio if finding.variant == "recurring" else None

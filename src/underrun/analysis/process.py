@@ -1,0 +1,150 @@
+"""The analysis of one process, from evidence through attribution and `decide` to wording."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from underrun import gains
+from underrun.analysis import wording
+from underrun.analysis.attribution import history as history_attribution
+from underrun.analysis.attribution.trace import attribute_time, findings
+from underrun.analysis.decide.process import decide
+from underrun.analysis.decide.ranking import with_fixes
+from underrun.analysis.events import Trace
+from underrun.analysis.evidence.history import RecordingView
+from underrun.analysis.evidence.steps import find_steps
+from underrun.analysis.evidence.trace import PAUSE_US, TraceView
+from underrun.analysis.figures import chart, timeline, totals
+from underrun.analysis.phrases import percent, took
+from underrun.analysis.rules import inconclusive
+from underrun.records.analysis import TraceAnalysis
+from underrun.records.captures import Verdict
+from underrun.records.findings import Finding
+from underrun.records.history import Hang, History
+from underrun.text import counted, printable
+
+# A recording always loses a few kernels at its edges.
+_LOST_WARNING_SHARE = 0.05
+_RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_]?(\d{1,9})", re.IGNORECASE)
+_UNDECIDED = Verdict("inconclusive", "", "")
+
+
+class Measured(NamedTuple):
+    """A trace's figures and findings, with no verdict and no sentence yet."""
+
+    analysis: TraceAnalysis
+    flaws: tuple[Finding, ...] = ()
+
+
+NO_TRACE = Measured(
+    TraceAnalysis(_UNDECIDED, warnings=(), window_us=0.0, breakdown_us={}, gpu=None)
+)
+
+
+def measure(raw: Trace, file: str, max_spans: int = timeline.MAX_SPANS) -> Measured:
+    trace = TraceView(raw)
+    top_ops = totals.top_ops(trace)  # First, as it needs the most memory and the view grows.
+    steps, account = find_steps(trace), attribute_time(trace)
+    named_rank = _RANK_IN_NAME.search(file)
+    breakdown_us = {part: round(time.total, 3) for part, time in account.items()}
+    analysis = TraceAnalysis(
+        verdict=_UNDECIDED,
+        warnings=(*raw.warnings, *_warnings(trace)),
+        window_us=round(sum(breakdown_us.values()), 3),
+        breakdown_us=breakdown_us,
+        gpu=totals.gpu_figures(trace),
+        file=printable(file),
+        events=raw.event_count,
+        rank=int(named_rank[1]) if raw.rank is None and named_rank else raw.rank,
+        world_size=raw.world_size,
+        findings=findings(trace, account, steps),
+        step_us=steps.mean_us,
+        step_count=len(steps),
+        steps=totals.step_figures(trace, steps, account),
+        top_ops=top_ops,
+        flops=totals.flop_figures(trace, steps),
+        timeline=timeline.draw(trace, account, max_spans),
+        host_only=trace.host_only,
+    )
+    return Measured(analysis, tuple(inconclusive.flaws(trace)))
+
+
+def judge(measured: Measured, windows: Sequence[RecordingView] = ()) -> TraceAnalysis:
+    """`windows` are views of the history to choose from, shortest first."""
+    analysis, flaws = measured
+    if not windows:
+        decision = decide(analysis, flaws)
+    else:
+        found = map(history_attribution.find_stalls, reversed(windows))
+        stalls = max(found, key=history_attribution.Stalls.prominence)
+        history = stalls.history
+        located = (history_attribution.add_history_locations(f, stalls) for f in analysis.findings)
+        on_a_gpu = analysis.host_only or bool(history.process.gpus) or history.uses_cuda
+        analysis = replace(
+            analysis, findings=tuple(located), host_only=on_a_gpu and not analysis.gpu
+        )
+        decision = decide(analysis, flaws, history_attribution.account(stalls))
+        # A line's time is drawn only if it was not found to be something else.
+        spent = stalls.spent if decision.stalls == stalls.findings else history.spent
+        record = History(
+            pid=history.process.pid,
+            step_count=history.recording.step_count or None,
+            window_s=round(history.window_s, 6),
+            window_steps=history.steps,
+            usual_step_us=history.usual_s and round(1e6 * history.usual_s, 3),
+            stalls=_worded(decision.stalls),
+            decides=decision.by_history,
+            remarks=_worded(decision.remarks),
+            hang=_hang(decision.main),
+            threads=() if analysis.step_count else chart.threads(history),
+            chart=chart.draw(history, spent),
+        )
+        analysis = replace(analysis, history=record)
+    bound = gains.max_speedup(analysis, decision.main.cause, None)
+    verdict = replace(wording.process_verdict(decision, analysis), max_speedup=bound)
+    return replace(
+        analysis, verdict=verdict, findings=_worded(analysis.findings, analysis.window_us)
+    )
+
+
+def _worded(found: Sequence[Finding], window_us: float = 0.0) -> tuple[Finding, ...]:
+    return tuple(wording.worded(with_fixes(finding, window_us)) for finding in found)
+
+
+def _hang(main: Finding) -> Hang | None:
+    if main.cause != "hang":
+        return None
+    signs = ("waits_for_peers", "stuck", "strayed", "silent")
+    return Hang(str(main.variant), **{sign: main.measurements[sign] for sign in signs})
+
+
+def _warnings(trace: TraceView) -> list[str]:
+    warnings = []
+    lost, launches = len(trace.lost_launches), len(trace.kernel_launches)
+    if lost > _LOST_WARNING_SHARE * launches:
+        warnings.append(f"The kernels of {lost:,} of {counted(launches, 'launch')} are missing.")
+    if trace.gpu_stops_early:
+        warnings.append("GPU events stop before the last steps, which were left out.")
+    if (idle_us := min(trace.epilogue_us, trace.host.end.max(initial=0) - trace.end)) > PAUSE_US:
+        warnings.append(
+            f"The last step ends in {took(idle_us)} without an op, unlike the others. That was "
+            "left out, as the end of the loop."
+        )
+    if len(busy := _busy_ratios(trace)) > 1:
+        warnings.append(
+            f"The trace has {len(busy)} GPUs, and time counts as busy when any one is. Each alone "
+            f"is busy {percent(min(busy))} to {percent(max(busy))} of the time."
+        )
+    return warnings
+
+
+def _busy_ratios(trace: TraceView) -> list[float]:
+    device_of = np.unique([device for device, _ in trace.raw.lanes], return_inverse=True)[1]
+    device = device_of[trace.gpu.lane]
+    return [
+        (trace.gpu[device == number].time & trace.window).total / (trace.window.total or 1)
+        for number in np.unique(device)
+    ]

@@ -1,0 +1,75 @@
+"""Nothing keeps the job waiting for long."""
+
+import re
+
+from underrun.analysis import names
+from underrun.analysis.phrases import pace, percent, quoted, sentences, took
+from underrun.analysis.rules.base import Rule, found, with_measurements
+from underrun.records.analysis import TraceAnalysis
+from underrun.records.findings import Finding
+from underrun.text import counted
+
+TRACE_THE_GPU = "A trace with GPU events would show more: `underrun analyze` reads the job's own."
+_FLOAT32_MATMUL = re.compile(r"(?<![a-z])sgemm|gemm_f32f32_f32f32|Cijk_\w+?_S_?B_")
+_BLOCKING_CALL = re.compile(f"{names.SYNC_CALL}|{names.COPY_CALL}")
+
+
+def measure(trace: TraceAnalysis) -> Finding:
+    """The variant says what a busy GPU mostly does."""
+    gpu, variant, float32_us = trace.gpu, None, 0.0
+    if gpu:
+        float32_us = sum(k.time_us for k in gpu.top_kernels if _FLOAT32_MATMUL.search(k.name))
+        unfused = gpu.time_by_kind_us.get("other", 0) > gpu.busy_us / 2
+        variant = "float32" if float32_us > gpu.busy_us / 4 else "unfused" if unfused else "tuned"
+    finding = found(
+        variant,
+        on_gpu=bool(gpu),
+        compute_ratio=trace.breakdown_us["compute"] / trace.window_us,
+        step_us=trace.step_us,
+        float32_ratio=min(float32_us / gpu.busy_us, 1) if gpu and float32_us else None,
+    )
+    for op in trace.top_ops if gpu else ():
+        # Line profilers blame the call in which the host waits for a busy GPU.
+        if _BLOCKING_CALL.search(op.name) and op.time_us > trace.window_us / 2:
+            return with_measurements(finding, waits_in=op.name, wait_us=op.time_us)
+    return finding
+
+
+def describe(finding: Finding) -> str:
+    if finding.source == "history":
+        return no_stall(finding)
+    m = finding.measurements
+    step = f", at {took(m['step_us'])} a step" if m.get("step_us") else ""
+    return sentences(
+        f"The {_worker(finding)} computed {percent(m['compute_ratio'])} of the time{step}.",
+        "waits_in" in m
+        and f"The host's {took(m['wait_us'])} in {quoted(m['waits_in'])} is its wait for that "
+        "work, not a cost of its own.",
+    )
+
+
+def no_stall(finding: Finding) -> str:
+    m = finding.measurements
+    return sentences(
+        "No stall for data, checkpoints, garbage collection, compilation or host code stands out "
+        f"in the last {counted(m['window_steps'], 'step')}.",
+        pace(finding),
+        "utilization_ratio" in m and f"GPU utilization was {percent(m['utilization_ratio'])}.",
+        "The trace has only the host's side." if m["traced_steps"] else "There is no trace.",
+    )
+
+
+def next_step(finding: Finding) -> str:
+    return sentences(
+        f"Nothing keeps the {_worker(finding)} waiting for long.",
+        finding.variant == "gpu_unseen" and TRACE_THE_GPU,
+        finding.variant == "tuned"
+        and "To go faster, start from the top kernels, and compare step time, not utilization.",
+    )
+
+
+def _worker(finding: Finding) -> str:
+    return "GPU" if finding.measurements["on_gpu"] else "training thread"
+
+
+RULE = Rule(describe, next_step)
