@@ -105,6 +105,7 @@ def test_it_yields_to_the_jobs_own_profiler(daemon, scenario):
         ("endless_inference", "released", "far longer than usual"),
         ("endless_compiled_inference", "released", "far longer than usual"),
         ("endless_arithmetic", "released", "far longer than usual"),
+        ("endless_arithmetic_under_a_tracer", "released", "far longer than usual"),
         ("endless_inference_on_a_thread", "released", "far longer than usual"),
         ("forks", "forked", "forked"),
     ],

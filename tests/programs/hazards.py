@@ -129,6 +129,17 @@ def endless_arithmetic():
     when_profiled(compute, skip=3)
 
 
+def endless_arithmetic_under_a_tracer():
+    """As under coverage. The stop lasts long enough for the agent's thread to ask for another."""
+
+    def trace(frame, *_):
+        if frame.f_code.co_name == "stop_profiler":
+            time.sleep(0.3)
+
+    sys.settrace(trace)
+    endless_arithmetic()
+
+
 def endless_inference_on_a_thread():
     thread = threading.Thread(target=endless_inference)
     thread.start()

@@ -23,6 +23,7 @@ def noting_weights(optimizer, group):
 
 def pytest_configure():
     torch.optim.Optimizer.add_param_group = noting_weights
+    numpy.random.bit_generator.randbits = random.getrandbits  # What an unseeded generator asks.
 
 
 def pytest_collection_modifyitems(items):

@@ -49,6 +49,7 @@ SUITES = (
         "tests/ignite/engine tests/ignite/handlers/test_param_scheduler.py"
         " tests/ignite/handlers/test_lr_finder.py tests/ignite/handlers/test_ema_handler.py"
         " tests/ignite/handlers/test_checkpoint.py",
+        needs="matplotlib==3.10.7",
         select="not distrib and not gloo",
     ),
     Suite(
@@ -84,10 +85,10 @@ def install(short):
     ours = sysconfig.get_path("purelib")
     (Path(sysconfig.get_path("purelib", vars={"base": HOME})) / "ours.pth").write_text(ours)
     for suite in chosen(short):
-        if suite.directory.exists():
-            continue
         if suite.needs:
             pip("install", *suite.needs.split())
+        if suite.directory.exists():
+            continue
         wanted = f"{suite.name}=={suite.version}"
         pip("download", "--no-deps", "--no-binary", suite.name, "--dest", HOME, wanted)
         with tarfile.open(HOME / f"{suite.directory.name}.tar.gz") as archive:

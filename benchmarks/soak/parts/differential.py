@@ -15,7 +15,7 @@ from outside.orderer import Orderer
 MIN_PASSED, MIN_PASSED_SHORT = 2000, 100
 COMPARED = ("outcome", "output", "warnings", "weights", "generators")
 RERUNS = 4
-TIMEOUT_S = 3600
+TIMEOUT_S = 1200
 
 
 def prepare(short):
@@ -110,7 +110,7 @@ class Runner:
         except subprocess.TimeoutExpired:
             raise AssertionError(f"{suite.name} hangs when {mode}: {job.output[-999:]}") from None
         records = [json.loads(line) for line in file.read_text().splitlines()]
-        assert records, job.output[-3000:]
+        assert records, f"{suite.name} ran no test when {mode}: {job.output[-3000:]}"
         if job.process.returncode < 0:
             print(job.output[-3000:], file=sys.stderr)
         return {"exit": {"outcome": job.process.returncode}} | {r["test"]: r for r in records}

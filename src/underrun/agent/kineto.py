@@ -160,6 +160,8 @@ class Session:
     def stop(self, teardown: bool) -> None:
         self.recording = False
         self.close_ranges()
+        if self.python_calls:
+            self.python_calls.stop()
         try:
             if self._state is _State.STOPPING and not enabled_here():
                 self._state = _State.STOPPED

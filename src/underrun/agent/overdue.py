@@ -41,8 +41,11 @@ class Reminder:
             patch.undo()
 
     def __bool__(self) -> bool:
-        self._queued = False
-        guarded(self._check)
+        try:
+            guarded(self._check)
+        finally:
+            # Not sooner: under a tracer, Python 3.11 loops for ever if a call is queued during one.
+            self._queued = False
         return False
 
     def _calling(self, *_: object) -> None:
