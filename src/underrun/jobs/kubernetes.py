@@ -1,6 +1,7 @@
 """Names pods and their workloads, from the Kubernetes API server.
 
-It needs to `list` pods, and to `get` replicasets and jobs, in every namespace.
+It needs to `list` pods, and to `get` replicasets and jobs, in every namespace. aiohttp is
+imported only once a pod is to be named, so that the monitor runs without it elsewhere.
 """
 
 import asyncio
@@ -11,8 +12,8 @@ import ssl
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
-import aiohttp
 import msgspec
 
 from underrun.records import Record
@@ -28,7 +29,6 @@ RETRY_S = 30.0
 PAGE_SIZE = 500
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
 _INTERMEDIATES = {("apps/v1", "ReplicaSet"): "replicasets", ("batch/v1", "Job"): "jobs"}
-_FAILURES = (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError)
 
 
 class ApiServer(Record, frozen=True):
@@ -77,7 +77,7 @@ class Pods:
     def __init__(self, server: ApiServer | None, clock: Callable[[], float] = time.monotonic):
         self._server = server
         self._clock = clock
-        self._session: aiohttp.ClientSession | None = None
+        self._session: Any = None
         self._asking = asyncio.Lock()
         self._listed: dict[str, _Metadata] = {}
         self._jobs: dict[str, Job] = {}
@@ -96,6 +96,8 @@ class Pods:
             await self._session.close()
 
     async def _look_up(self, server: ApiServer, uid: str) -> None:
+        import aiohttp
+
         recently = self._clock() - RETRY_S
         self._missed_at = {pod: at for pod, at in self._missed_at.items() if at > recently}
         if uid in self._jobs or uid in self._missed_at or self._failed_at > recently:
@@ -108,7 +110,7 @@ class Pods:
                 self._jobs[uid] = await self._name(server, uid, self._listed[uid])
             else:
                 self._missed_at[uid] = self._clock()
-        except _FAILURES as error:
+        except (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError) as error:
             self._failed_at = self._clock()
             log.warning(
                 "Pods go by their UIDs, since %s did not name them (%s). "
@@ -133,6 +135,8 @@ class Pods:
             query["continue"] = page.metadata.next_page
 
     async def _name(self, server: ApiServer, uid: str, pod: _Metadata) -> Job:
+        import aiohttp
+
         owner = pod.controller()
         if owner and (plural := _INTERMEDIATES.get((owner.api_version, owner.kind))):
             path = f"/apis/{owner.api_version}/namespaces/{pod.namespace}/{plural}/{owner.name}"
@@ -151,6 +155,8 @@ class Pods:
         )
 
     async def _get(self, server: ApiServer, path: str, form: str, query: dict[str, str]) -> _Object:
+        import aiohttp
+
         if self._session is None:
             tls = ssl.create_default_context(cafile=server.ca_file)
             self._session = aiohttp.ClientSession(
