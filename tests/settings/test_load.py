@@ -9,8 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from underrun.errors import UsageError
+from underrun.monitor.settings import Settings, load
 from underrun.records import Record
-from underrun.settings import Address, Settings, load, parse_duration, read_token, values
+from underrun.settings import Address, parse_duration, read_token, values
 from underrun.settings.loader import all_keys, read_record
 from underrun.text import printable
 

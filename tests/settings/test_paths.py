@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from underrun.errors import UnderrunError, UsageError
-from underrun.settings import load, paths
+from underrun.monitor.settings import load
+from underrun.settings import paths
 
 
 @pytest.fixture

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import click
 
-from underrun import settings
-
 
 @click.command("serve")
 @click.option("--config", type=click.Path(path_type=Path, readable=False), help="A YAML file.")
@@ -18,11 +16,12 @@ def command(config: Path | None, check: bool) -> None:
 
     SIGHUP reloads the settings, tokens and certificate. SIGTERM stops it.
     """
+    from underrun.daemon import lifecycle
+    from underrun.monitor import settings
+
     # A restart after an upgrade must not fail on a value that an earlier release took.
     warnings: list[str] = []
     loaded = settings.load(config, warn=None if check else warnings.append)
-    from underrun.daemon import lifecycle
-
     if check:
         lifecycle.check(loaded)
         click.echo("The settings are valid.")

@@ -19,6 +19,7 @@ from underrun.daemon.node import Node
 from underrun.daemon.registry import Delivery, LocalJob, Process, job_of
 from underrun.daemon.storage import Storage
 from underrun.errors import UnderrunError
+from underrun.monitor.settings import Settings
 from underrun.protocol import MAX_CAPTURE_S, Message
 from underrun.records.captures import (
     ANALYSIS_FILE,
@@ -30,7 +31,6 @@ from underrun.records.captures import (
 )
 from underrun.records.causes import Cause
 from underrun.records.messages import Captured, CaptureOptions
-from underrun.settings import Settings
 from underrun.text import duration, printable
 from underrun.triggers.watch import Judgement
 

@@ -10,10 +10,10 @@ import msgspec
 from underrun.daemon.registry import LocalJob, Registry
 from underrun.daemon.storage import Storage
 from underrun.errors import UnderrunError
+from underrun.monitor.settings import Settings
 from underrun.records import Record
 from underrun.records.captures import Capture
 from underrun.records.causes import Cause
-from underrun.settings import Settings
 from underrun.triggers.window import mean, window
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from underrun.daemon.causes import Causes
 from underrun.daemon.registry import LocalJob, Process
 from underrun.daemon.storage import Storage
 from underrun.errors import UnderrunError
+from underrun.monitor.settings import Settings
 from underrun.records.captures import Capture, Trigger
 from underrun.records.messages import CaptureOptions
-from underrun.settings import Settings
 from underrun.triggers.policy import Entry, Episode, Family, Ledger, family
 from underrun.triggers.watch import Judgement
 

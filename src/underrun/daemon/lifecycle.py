@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from underrun import __version__, settings, systemd
+from underrun import __version__, systemd
 from underrun.daemon import heap, http
 from underrun.daemon.alerts import Alerts
 from underrun.daemon.peers import Peers
@@ -18,6 +18,7 @@ from underrun.daemon.state import State
 from underrun.daemon.webhook import Webhook, read_url
 from underrun.disk_thread import DiskThread
 from underrun.errors import NoAnswer, UnderrunError
+from underrun.monitor import settings
 from underrun.web.server import Server
 
 log = logging.getLogger(__name__)

@@ -6,12 +6,12 @@ from collections import deque
 from msgspec.structs import replace
 
 from underrun.daemon.registry import Process, Registry
+from underrun.monitor.settings import Settings
 from underrun.records.messages import Report
 from underrun.records.recording import GpuPoint, HostPoint, NodeContext, ProcessPoint
 from underrun.records.samples import GpuSample, HostSample, SourceState
 from underrun.sampling.host import HostSampler
 from underrun.sampling.supervisor import GpuSampler
-from underrun.settings import Settings
 from underrun.settings.schema import Triggers
 
 POINTS = 300

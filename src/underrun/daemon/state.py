@@ -14,8 +14,8 @@ from underrun.daemon.registry import Registry
 from underrun.daemon.storage import Storage
 from underrun.daemon.tenants import Tenants
 from underrun.jobs import JobResolver
+from underrun.monitor.settings import Settings
 from underrun.records.snapshot import ProcessSnapshot, Snapshot
-from underrun.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,9 @@ import msgspec
 
 from underrun.daemon.state import State
 from underrun.errors import UsageError
+from underrun.monitor.settings import Settings
 from underrun.records.captures import Capture, Verdict
-from underrun.settings import Settings, schema, values
+from underrun.settings import schema, values
 from underrun.settings.files import MAX_TOKEN_FILE_BYTES, read_text
 from underrun.text import printable
 

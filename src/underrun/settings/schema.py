@@ -113,7 +113,9 @@ class Metrics(Record, frozen=True):
     dcgm_names: Switch = False
 
 
-class Settings(Record, frozen=True):
+class BaseSettings(Record, frozen=True):
+    """All but `triggers`, which `monitor.settings.Settings` adds."""
+
     listen: Annotated[Address, values.address] = Address("127.0.0.1", DAEMON_PORT)
     socket: Annotated[Path, values.path, values.socket_path] = field(
         default_factory=paths.default_socket
@@ -121,7 +123,6 @@ class Settings(Record, frozen=True):
     data_dir: Annotated[Path, values.path] = field(default_factory=paths.default_data_dir)
     data_dir_timeout_s: Period = 10.0
     sampling: Sampling = Sampling()
-    triggers: Triggers = Triggers()
     capture: Capturing = Capturing()
     retention: Retention = Retention()
     auth: Auth = Auth()
