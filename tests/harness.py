@@ -20,12 +20,12 @@ from support import wait_until
 from underrun import bootstrap, client
 from underrun.errors import UnderrunError
 from underrun.records import messages
+from underrun.triggers.table import TRIGGERS
 
 UNDERRUN = (sys.executable, "-m", "underrun")
 JOB_PYTHON = os.environ.get("UNDERRUN_TEST_PYTHON", sys.executable)
 """Runs the jobs. Another interpreter, with only torch installed, tests another torch."""
 PROGRAMS = Path(__file__).parent / "programs"
-TRIGGERS = ("low_utilization", "utilization_drop", "slowdown", "hang", "memory_growth")
 NO_TRIGGERS = {name: {"enabled": False} for name in TRIGGERS}
 
 

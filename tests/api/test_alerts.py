@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import wait_until
 
-from underrun.triggers.policy import Entry
+from underrun.triggers.policy import LedgerEntry
 from underrun.web import alerts
 
 
@@ -110,7 +110,7 @@ def test_a_job_that_hangs_is_not_under_the_cooldown_of_slow_ones(auth):
             (job,) = wait_until(lambda: daemon.status()["jobs"], "the job")
         daemon.stop()
         job = job["job"]
-        slow = Entry(time.time(), job["owner"], job["id"], "speed", "input")
+        slow = LedgerEntry(time.time(), job["owner"], job["id"], "speed", "input")
         (state := daemon.directory / "data" / "state").mkdir(exist_ok=True)
         (state / "ledger.json").write_bytes(msgspec.json.encode([slow]))
         daemon.start()

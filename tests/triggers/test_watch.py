@@ -3,11 +3,13 @@ from msgspec.structs import replace
 
 from underrun.records.jobs import Job
 from underrun.records.snapshot import Progress
-from underrun.settings.schema import Budget, Triggers
+from underrun.settings.schema import Budget
 from underrun.triggers.policy import Episode, Ledger
+from underrun.triggers.table import Triggers, cooldown_group
 from underrun.triggers.watch import Watch
 
 RULES = Triggers()
+SLOWDOWN, LOW, HANG = map(cooldown_group, ("slowdown", "low_utilization", "hang"))
 
 
 class Trainee:
@@ -31,7 +33,7 @@ class Trainee:
         return self
 
     def states(self, stalled_s=0.0):
-        return {j.state.trigger: j.state for j in self.watch.judge(RULES, stalled_s, 0.0)}
+        return self.watch.judge(RULES, stalled_s, 0.0)
 
 
 def test_warm_up_fires_nothing_and_says_so():
@@ -77,7 +79,7 @@ def job(name, owner="uid:1"):
 
 
 def spend(ledger, captured, now, cause="input", rules=RULES):
-    ledger.settle(ledger.reserve(captured, "slowdown", now, rules), cause)
+    ledger.complete(ledger.reserve(captured, SLOWDOWN, now, rules), cause)
 
 
 def test_cooldown_grows_while_the_verdict_stays_the_same():
@@ -85,35 +87,35 @@ def test_cooldown_grows_while_the_verdict_stays_the_same():
     for cause, cooldown_s in (("input", 900), ("input", 1800), ("input", 3600), ("gc", 900)):
         spend(ledger, job("a"), now, cause)
         now += cooldown_s
-        assert "cooling down" in ledger.holds_back(job("a"), "low_utilization", now - 1, RULES)
-        assert ledger.holds_back(job("a"), "low_utilization", now, RULES) is None
+        assert "cooling down" in ledger.why_blocked(job("a"), LOW, now - 1, RULES)
+        assert ledger.why_blocked(job("a"), LOW, now, RULES) is None
 
 
 def test_cooldown_spares_other_jobs_hangs_and_failures():
     ledger = Ledger([], 0)
     spend(ledger, job("a"), 0)
     spend(ledger, job("b"), 0, cause=None)
-    assert ledger.holds_back(job("a"), "hang", 1, RULES) is None
-    assert ledger.holds_back(job("b"), "slowdown", 1, RULES) is None
+    assert ledger.why_blocked(job("a"), HANG, 1, RULES) is None
+    assert ledger.why_blocked(job("b"), SLOWDOWN, 1, RULES) is None
 
 
 def test_budgets_hold_for_an_hour():
     rules, ledger = Triggers(budget=Budget(per_node=2, per_owner=1)), Ledger([], 0)
     spend(ledger, job("a"), 0)
-    assert "owner's budget" in ledger.holds_back(job("b"), "slowdown", 1, rules)
+    assert "owner's budget" in ledger.why_blocked(job("b"), SLOWDOWN, 1, rules)
     spend(ledger, job("c", "uid:2"), 0)
-    assert "node's budget" in ledger.holds_back(job("d", "uid:3"), "slowdown", 1, rules)
-    assert ledger.holds_back(job("b"), "slowdown", 3600, rules) is None
+    assert "node's budget" in ledger.why_blocked(job("d", "uid:3"), SLOWDOWN, 1, rules)
+    assert ledger.why_blocked(job("b"), SLOWDOWN, 3600, rules) is None
 
 
 def test_a_clock_set_back_does_not_lengthen_a_cooldown():
     ledger = Ledger([], 10**9)
     spend(ledger, job("a"), 10**9)
-    assert Ledger(ledger.entries, 0).holds_back(job("a"), "slowdown", 900, RULES) is None
+    assert Ledger(ledger.entries, 0).why_blocked(job("a"), SLOWDOWN, 900, RULES) is None
 
 
 def test_a_trigger_that_joins_late_begins_a_new_episode_once():
-    episode = Episode({"low_utilization"}, began_at=0, seen_at=0, calm_s=30)
-    assert episode.takes_in("utilization_drop", 10, window_s=30)
-    assert not episode.takes_in("slowdown", 3600, window_s=30)
-    assert episode.takes_in("slowdown", 3601, window_s=30)
+    episode = Episode({"low_utilization"}, began_at=0, seen_at=0, ends_after_s=30)
+    assert episode.add_trigger("utilization_drop", 10, window_s=30)
+    assert not episode.add_trigger("slowdown", 3600, window_s=30)
+    assert episode.add_trigger("slowdown", 3601, window_s=30)

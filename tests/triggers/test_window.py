@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from underrun.triggers.memory import growth_rate
+from underrun.triggers.memory_growth import growth_rate
 from underrun.triggers.window import Slice, stayed_below
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)

@@ -16,7 +16,7 @@ from underrun.records.jobs import Peer
 from underrun.records.messages import Captured, Envelope, File, FromAgent, Hello, Report
 from underrun.records.snapshot import Progress
 from underrun.text import printable
-from underrun.triggers.watch import Series
+from underrun.triggers.window import Series
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def _take_report(state: State, process: Process, report: Report) -> None:
         holders = state.tenants.holders
         company = frozenset((u, job) for u in gpus for job in {*holders.get(u, ()), process.job.id})
         if company != process.company:  # Utilization is the sum of everybody's work.
-            process.company, process.busy_then, process.watch.busy = company, None, Series()
+            process.company, process.busy_then, process.watch.utilization = company, None, Series()
     busy = state.node.utilization_since_last_report(process)
     process.watch.observe(now, report.progress, busy, state.settings.triggers)
 

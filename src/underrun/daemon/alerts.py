@@ -32,14 +32,14 @@ class Alerts:
         except (UnderrunError, ValueError) as error:
             log.warning("Alerts that still fire may capture again: %s", error)
 
-    def holds_back(self, local: LocalJob, alarm: Alarm) -> str | None:
+    def why_blocked(self, local: LocalJob, alarm: Alarm) -> str | None:
         """Why the job may not be captured for these alerts now."""
         names = _names(local, alarm)
         for name in self._captured.keys() & names:
             self._captured[name] = self._captured.pop(name)
         if names and all(name in self._captured for name in names):
             return f"this alert has its capture, {self._captured[names[0]]}"
-        return self._state.episodes.holds_back(local, "alert")
+        return self._state.episodes.why_blocked(local, "alert")
 
     def captured(self, local: LocalJob) -> dict[str, str]:
         """The job's captures, by the keys of their alerts."""
@@ -47,7 +47,7 @@ class Alerts:
         return {n.removesuffix(end): id_ for n, id_ in self._captured.items() if n.endswith(end)}
 
     def capture(self, local: LocalJob, alarm: Alarm, reason: str, options: CaptureOptions) -> str:
-        """Ask `holds_back` first."""
+        """Ask `why_blocked` first."""
         capture_id = self._state.episodes.capture(local, "alert", reason, options)
         for name in _names(local, alarm):
             self._captured.setdefault(name, capture_id)

@@ -94,7 +94,7 @@ class Api:
                 outcomes.append(Outcome(some[0].name, target.job, reason=alerts.NO_MATCH))
         for job_id, some in by_job.items():
             local, alarm = self._state.registry.jobs[job_id], alerts.alarm(some)
-            if held := self._alerts.holds_back(local, alarm):
+            if held := self._alerts.why_blocked(local, alarm):
                 outcomes.append(Outcome(alarm.name, job_id, reason=held))
             else:
                 capture_id = self._alerts.capture(local, alarm, reason_for(alarm), CaptureOptions())

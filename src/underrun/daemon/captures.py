@@ -32,7 +32,7 @@ from underrun.records.captures import (
 from underrun.records.causes import Cause
 from underrun.records.messages import Captured, CaptureOptions
 from underrun.text import duration, printable
-from underrun.triggers.watch import Judgement
+from underrun.triggers.base import Judgement
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +136,7 @@ class Captures:
         settings, now = self._settings(), time.monotonic()
         order = orders.order(processes, capture.trigger, options, settings.capture.steps, now)
         order["id"] = capture.id
-        paces = [pace for process in processes if (pace := process.watch.pace.baseline)]
+        paces = [pace for process in processes if (pace := process.watch.step_rate.baseline)]
         gifts = await asyncio.gather(*(self._collect(process, order) for process in processes))
         for process in processes:
             self._node.sample_process(process, time.monotonic(), settings.triggers)

@@ -14,6 +14,7 @@ from underrun.monitor.settings import Settings
 from underrun.records import Record
 from underrun.records.captures import Capture
 from underrun.records.causes import Cause
+from underrun.triggers.base import SPEED
 from underrun.triggers.window import mean, window
 
 log = logging.getLogger(__name__)
@@ -103,7 +104,7 @@ class Causes:
         if finding.is_stall:
             held.confirmed_at = now
             return stalled_s is None or stalled_s >= now - held.since
-        if "speed" in local.episodes:
+        if SPEED in local.episodes:
             held.confirmed_at = now
             return True
         step_s = self._step_s(local)
@@ -118,7 +119,7 @@ class Causes:
             (
                 max(1 / mean(latest), process.usual_step_s or 0.0)
                 for process in local.processes
-                if (latest := window(process.watch.pace.slices, for_s))
+                if (latest := window(process.watch.step_rate.slices, for_s))
             ),
             default=None,
         )

@@ -53,7 +53,7 @@ class Control:
                 JobStatus(
                     job_of(processes),
                     tuple(map(_process_status, processes)),
-                    local.triggers,
+                    tuple(local.triggers),
                     local.capturing,
                     local.cause,
                 )

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable
 
 import msgspec
-from msgspec.structs import replace
 
 from underrun.daemon.captures import Captures
 from underrun.daemon.causes import Causes
@@ -16,8 +15,10 @@ from underrun.errors import UnderrunError
 from underrun.monitor.settings import Settings
 from underrun.records.captures import Capture, Trigger
 from underrun.records.messages import CaptureOptions
-from underrun.triggers.policy import Entry, Episode, Family, Ledger, family
-from underrun.triggers.watch import Judgement
+from underrun.records.status import TriggerState
+from underrun.triggers.base import SPEED, Judgement
+from underrun.triggers.policy import Episode, Ledger, LedgerEntry
+from underrun.triggers.table import TRIGGERS, cooldown_group
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +36,14 @@ class Episodes:
         # Wall time, to compare with an earlier daemon's, but immune to jumps from here on.
         self._epoch = time.time() - time.monotonic()
         self._ledger = Ledger([], self._now())
-        self._unsettled: dict[str, tuple[Entry, LocalJob]] = {}
+        self._under_way: dict[str, tuple[LedgerEntry, LocalJob]] = {}
         self._loaded = False
-        captures.listeners.append(self._settle)
+        captures.listeners.append(self._on_capture)
 
     async def load(self) -> None:
         try:
             stored = await self._storage.load_state(LEDGER_FILE)
-            entries = msgspec.json.decode(stored or b"[]", type=list[Entry])
+            entries = msgspec.json.decode(stored or b"[]", type=list[LedgerEntry])
         except (UnderrunError, msgspec.DecodeError) as error:
             log.warning("Cooldowns start afresh, as their record cannot be read: %s", error)
         else:
@@ -53,42 +54,39 @@ class Episodes:
         rules, now = self._settings().triggers, self._now()
         stalled_s = _stalled_s(local.processes)
         by_process = [p.watch.judge(rules, stalled_s[p], p.silent_s) for p in local.processes]
-        worst = [max(same, key=_urgency) for same in zip(*by_process, strict=True)]
-        holds: dict[Family, str] = {}
-        for judgement in worst:
-            trigger = judgement.state.trigger
-            if judgement.state.state == "firing":
-                episode = self._episode_of(local, judgement)
-                if family(trigger) not in holds:
-                    holds[family(trigger)] = self._act(local, episode, judgement)
-            if judgement.state.state in ("pending", "firing") and family(trigger) in local.episodes:
-                local.episodes[family(trigger)].seen_at = now
-        for name, episode in list(local.episodes.items()):
-            if now - episode.seen_at > episode.calm_s and not local.capturing:
-                log.info("Job %s is well again (%s)", local.job.id, name)
-                del local.episodes[name]
-                if name == "speed":
+        outcomes: dict[str, str] = {}
+        local.triggers = []
+        for trigger in TRIGGERS:
+            worst = max((judgements[trigger] for judgements in by_process), key=_urgency)
+            group, reason = cooldown_group(trigger), worst.reason
+            if worst.state == "firing":
+                self._join_episode(local, trigger, worst)
+                if group not in outcomes:
+                    outcomes[group] = self._capture_episode(local, trigger, worst)
+                reason += f"; {outcomes[group]}"
+            if worst.state in ("pending", "firing") and group in local.episodes:
+                local.episodes[group].seen_at = now
+            local.triggers.append(TriggerState(trigger, worst.state, reason))
+        for group, episode in list(local.episodes.items()):
+            if now - episode.seen_at > episode.ends_after_s and not local.capturing:
+                log.info("Job %s is well again (%s)", local.job.id, group)
+                del local.episodes[group]
+                if group == SPEED:
                     self._causes.end_of_slowness(local)
         longest_s = max((s for p, s in stalled_s.items() if p.progress.steps), default=None)
-        cooling_down = self._ledger.cooldown_left_s(local.job, "slowdown", now, rules) > 0
+        cooling_down = self._ledger.cooldown_left_s(local.job, SPEED, now, rules) > 0
         self._causes.review(local, longest_s, cooling_down)
-        local.triggers = tuple(
-            replace(state, reason=f"{state.reason}; {holds[family(state.trigger)]}")
-            if state.state == "firing"
-            else state
-            for state in (judgement.state for judgement in worst)
-        )
 
-    def holds_back(self, local: LocalJob, trigger: Trigger) -> str | None:
+    def why_blocked(self, local: LocalJob, trigger: Trigger) -> str | None:
         """Why the job may not be captured unasked now."""
         if local.capturing:
             return f"capture {local.capturing} is under way"
         if hang := self._storage.thread.hang:
-            return hang.rstrip(".")
+            return f"the store hangs ({hang})"
         if not self._loaded:
             return "the store is still opening"
-        charged, rules = self._charged_as(local, trigger), self._settings().triggers
-        return self._ledger.holds_back(local.job, charged, self._now(), rules)
+        group, rules = self._group(local, trigger), self._settings().triggers
+        return self._ledger.why_blocked(local.job, group, self._now(), rules)
 
     def capture(
         self,
@@ -98,60 +96,57 @@ class Episodes:
         options: CaptureOptions,
         judgement: Judgement | None = None,
     ) -> str:
-        """Starts a capture that spends cooldown and budget. Ask `holds_back` first."""
+        """Starts a capture that spends cooldown and budget. Ask `why_blocked` first."""
         capture_id = self._captures.start(
             local, local.processes, trigger, reason, options, judgement
         )
-        charged, rules = self._charged_as(local, trigger), self._settings().triggers
-        entry = self._ledger.reserve(local.job, charged, self._now(), rules)
-        self._unsettled[capture_id] = entry, local
+        group, rules = self._group(local, trigger), self._settings().triggers
+        entry = self._ledger.reserve(local.job, group, self._now(), rules)
+        self._under_way[capture_id] = entry, local
         return capture_id
 
-    def _charged_as(self, local: LocalJob, trigger: Trigger) -> Trigger:
+    def _group(self, local: LocalJob, trigger: Trigger) -> str:
         """Whose cooldown applies. An alert may have any name, so the job's state decides."""
-        if trigger != "alert":
-            return trigger
         stalled_s = max(_stalled_s(local.processes).values(), default=0.0)
-        return "hang" if stalled_s >= self._settings().triggers.hang.for_s else trigger
+        hangs = trigger == "alert" and stalled_s >= self._settings().triggers.hang.for_s
+        return cooldown_group("hang" if hangs else trigger)
 
-    def _episode_of(self, local: LocalJob, judgement: Judgement) -> Episode:
-        state, now, name = judgement.state, self._now(), family(judgement.state.trigger)
-        earlier = local.episodes.get(name)
-        if earlier and earlier.takes_in(state.trigger, now, judgement.window_s or 0.0):
-            return earlier
-        self.firings[state.trigger] += 1
-        held = self.holds_back(local, state.trigger)
-        outcome = f" It is not captured now: {held}." if held else ""
-        log.info("Job %s fires %s: %s.%s", local.job.id, state.trigger, state.reason, outcome)
-        rules = self._settings().triggers
-        calm_s = 0.0 if state.trigger == "hang" else getattr(rules, state.trigger).for_s
-        fired = earlier.triggers if earlier else {state.trigger}
-        local.episodes[name] = Episode(fired, began_at=now, seen_at=now, calm_s=calm_s)
-        return local.episodes[name]
+    def _join_episode(self, local: LocalJob, trigger: Trigger, judgement: Judgement) -> None:
+        """Adds a firing to its group's episode, or begins a new episode with it."""
+        rule, now = self._settings().triggers.by_name()[trigger], self._now()
+        earlier = local.episodes.get(rule.cooldown_group)
+        if earlier and earlier.add_trigger(trigger, now, judgement.window_s or 0.0):
+            return
+        self.firings[trigger] += 1
+        blocked = self.why_blocked(local, trigger)
+        outcome = f" It is not captured now: {blocked}." if blocked else ""
+        log.info("Job %s fires %s: %s.%s", local.job.id, trigger, judgement.reason, outcome)
+        fired = earlier.triggers if earlier else {trigger}
+        local.episodes[rule.cooldown_group] = Episode(
+            fired, began_at=now, seen_at=now, ends_after_s=0 if rule.ends_at_once else rule.for_s
+        )
 
-    def _act(self, local: LocalJob, episode: Episode, judgement: Judgement) -> str:
+    def _capture_episode(self, local: LocalJob, trigger: Trigger, judgement: Judgement) -> str:
         """Captures the episode if it may, and says what became of it."""
-        state = judgement.state
-        if held := episode.holds_back(self._now()) or self.holds_back(local, state.trigger):
-            return held
-        capture_id = self.capture(local, state.trigger, state.reason, CaptureOptions(), judgement)
-        episode.capture_id = capture_id
-        return f"capturing it as {capture_id}"
+        episode, options = local.episodes[cooldown_group(trigger)], CaptureOptions()
+        if blocked := episode.why_blocked(self._now()) or self.why_blocked(local, trigger):
+            return blocked
+        episode.capture_id = self.capture(local, trigger, judgement.reason, options, judgement)
+        return f"capturing it as {episode.capture_id}"
 
-    def _settle(self, capture: Capture) -> None:
-        if capture.id not in self._unsettled:
+    def _on_capture(self, capture: Capture) -> None:
+        if capture.id not in self._under_way:
             return
-        entry, local = self._unsettled.pop(capture.id)
+        entry, local = self._under_way.pop(capture.id)
         cause = capture.verdict.cause if capture.verdict else None
-        self._ledger.settle(entry, cause)
-        episode = local.episodes.get(family(capture.trigger))
+        self._ledger.complete(entry, cause)
         if cause is None:
-            if episode and episode.capture_id == capture.id:
-                episode.failed(self._now())
+            if (episode := local.episodes.get(entry.family)) and episode.capture_id == capture.id:
+                episode.retry_later(self._now())
             return
-        if cause == "healthy" and capture.trigger in ("slowdown", "utilization_drop"):
+        if cause == "healthy" and (rule := TRIGGERS.get(capture.trigger)) and rule.uses_baseline:
             for process in local.processes:
-                process.watch.accept_as_normal()
+                process.watch.reset_baselines()
         ledger = msgspec.json.encode(self._ledger.entries)
         self._storage.change_later(lambda store: store.save_state(LEDGER_FILE, ledger))
 
@@ -170,4 +165,4 @@ def _stalled_s(processes: list[Process]) -> dict[Process, float]:
 
 
 def _urgency(judgement: Judgement) -> int:
-    return _URGENCY.index(judgement.state.state)
+    return _URGENCY.index(judgement.state)

@@ -12,7 +12,7 @@ from underrun.records.recording import GpuPoint, HostPoint, NodeContext, Process
 from underrun.records.samples import GpuSample, HostSample, SourceState
 from underrun.sampling.host import HostSampler
 from underrun.sampling.supervisor import GpuSampler
-from underrun.settings.schema import Triggers
+from underrun.triggers.table import Triggers
 
 POINTS = 300
 

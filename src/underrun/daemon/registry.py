@@ -17,7 +17,7 @@ from underrun.records.samples import ProcessUsage
 from underrun.records.snapshot import Progress
 from underrun.records.status import TriggerState
 from underrun.sampling.processes import ProcessSampler
-from underrun.triggers.policy import Episode, Family
+from underrun.triggers.policy import Episode
 from underrun.triggers.watch import Watch
 
 POINTS = 120
@@ -114,8 +114,9 @@ class LocalJob:
     """The part of a job that runs on this node."""
 
     processes: list[Process] = field(default_factory=list)
-    episodes: dict[Family, Episode] = field(default_factory=dict)
-    triggers: tuple[TriggerState, ...] = ()
+    episodes: dict[str, Episode] = field(default_factory=dict)
+    """By cooldown group."""
+    triggers: list[TriggerState] = field(default_factory=list)
     capturing: str | None = None
     cause: Cause | None = None
     """Why its GPUs idle. `Causes` keeps it."""

@@ -79,7 +79,7 @@ class Shares:
             node=socket.gethostname(),
             ranks=tuple(sorted(p.report.rank for p in processes if p.report.rank is not None)),
             gpus=tuple(uuids.union(*((gpu.uuid, str(gpu.index)) for gpu in gpus))),
-            held=self._holds_back(local, survey.alarm),
+            held=self._why_blocked(local, survey.alarm),
             alerted=self._alerts.captured(local) if survey.alarm else {},
         )
         step_s = _step_s(local)
@@ -89,16 +89,16 @@ class Shares:
         start_step = orders.start_step(processes, chosen, time.monotonic())
         return replace(share, start_step=start_step, step_s=step_s)
 
-    def _holds_back(self, local: LocalJob, alarm: Alarm | None) -> str | None:
+    def _why_blocked(self, local: LocalJob, alarm: Alarm | None) -> str | None:
         if alarm:
-            return self._alerts.holds_back(local, alarm)
+            return self._alerts.why_blocked(local, alarm)
         return local.capturing and f"capture {local.capturing} is under way"
 
     async def _order(self, request: web.Request) -> web.Response:
         order = await read_json(request, Order)
         if not (local := self._state.registry.jobs.get(order.job_id)):
             raise Refusal(404, "the job has left it")
-        if held := self._holds_back(local, order.alarm):
+        if held := self._why_blocked(local, order.alarm):
             raise Refusal(409, held)
         reason = reason_for(order.alarm)
         if order.nodes > 1:

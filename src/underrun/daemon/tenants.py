@@ -10,8 +10,8 @@ from underrun.jobs import JobResolver, owner_of
 from underrun.records.jobs import Job
 from underrun.records.samples import GpuSample
 from underrun.records.snapshot import IdleCause, JobAccount
-from underrun.settings.schema import LowUtilization
 from underrun.text import duration
+from underrun.triggers.low_utilization import LowUtilizationTrigger
 
 SURVEY_PERIOD_S = 10.0
 
@@ -60,7 +60,7 @@ class Tenants:
             for job_id in jobs:
                 self._charge(job_id, elapsed_s / len(jobs), gpu)
 
-    def unregistered_and_low(self, rule: LowUtilization) -> list[tuple[int, str]]:
+    def unregistered_and_low(self, rule: LowUtilizationTrigger) -> list[tuple[int, str]]:
         """A pid on each GPU that stays low with no agent on it, and what to say of it."""
         watched = {uuid for p in self._registry.processes.values() for uuid in p.gpus}
         found = []

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from underrun.settings.loader import read_record
-from underrun.settings.schema import BaseSettings, Triggers
+from underrun.settings.schema import BaseSettings
+from underrun.triggers.table import Triggers
 
 
 class Settings(BaseSettings, frozen=True):

@@ -6,10 +6,8 @@ from underrun.records import Record
 from underrun.records.causes import Cause
 from underrun.records.jobs import Job
 
-Trigger = Literal[
-    "low_utilization", "utilization_drop", "slowdown", "hang", "memory_growth", "manual", "alert"
-]
-
+Trigger = str
+"""A key of `triggers.table.TITLES`, or one that only a newer release knows, kept as text."""
 
 ANALYSIS_FILE = "analysis.json.gz"
 """In a capture's directory: an `analysis.Analysis`."""

@@ -30,31 +30,6 @@ class Sampling(Record, frozen=True):
     timeout_s: Period = 5.0
 
 
-class Rule(Record, frozen=True):
-    enabled: Switch = True
-    for_s: Period = 30.0
-
-
-class LowUtilization(Rule, frozen=True):
-    below: Ratio = 0.5
-
-
-class UtilizationDrop(Rule, frozen=True):
-    by: Ratio = 0.3
-
-
-class Slowdown(Rule, frozen=True):
-    factor: Annotated[float, values.factor] = 1.5
-
-
-class Hang(Rule, frozen=True):
-    for_s: Period = 5 * 60.0
-
-
-class MemoryGrowth(Rule, frozen=True):
-    for_s: Period = 10 * 60.0
-
-
 class Budget(Record, frozen=True):
     """Captures in an hour that nobody asked for."""
 
@@ -62,16 +37,13 @@ class Budget(Record, frozen=True):
     per_owner: HourlyCount = 6
 
 
-class Triggers(Record, frozen=True):
+class TriggerPolicy(Record, frozen=True):
+    """What holds for all triggers. `triggers.table` adds a section for each."""
+
     observe_only: Switch = False
     warmup_s: Delay = 2 * 60.0
     cooldown_s: Delay = 15 * 60.0
     budget: Budget = Budget()
-    low_utilization: LowUtilization = LowUtilization()
-    utilization_drop: UtilizationDrop = UtilizationDrop()
-    slowdown: Slowdown = Slowdown()
-    hang: Hang = Hang()
-    memory_growth: MemoryGrowth = MemoryGrowth()
 
 
 class Capturing(Record, frozen=True):

@@ -1,10 +1,14 @@
 """Whether a rate has stayed low: busy seconds, or steps, per second."""
 
+import statistics
+from collections import deque
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 MIN_STEPS = 3
+BASELINE_WINDOWS = 20
+MAX_SLICES = 7200
 SCALES = (1, 2, 4)
 """Windows looked back over. Stalls that recur slowly need the longer ones to show as a pattern."""
 
@@ -15,6 +19,37 @@ class Slice(NamedTuple):
     seconds: float
     steps: int
     rate: float
+
+
+class Series:
+    """A rate since warm-up, and the process's own baseline for it."""
+
+    def __init__(self) -> None:
+        self.slices: deque[Slice] = deque(maxlen=MAX_SLICES)
+        self._windows: deque[float] = deque(maxlen=BASELINE_WINDOWS)
+        self._open_window: list[Slice] = []
+
+    @property
+    def baseline(self) -> float | None:
+        return statistics.median_high(self._windows) if self._windows else None
+
+    def add(self, piece: Slice, for_s: float, normal_share: float, longest_for_s: float) -> None:
+        """A window under `normal_share` of the baseline is left out, so that it holds still."""
+        self.slices.append(piece)
+        self._open_window.append(piece)
+        if closed := window(self._open_window, for_s):
+            self._open_window = []
+            if mean(closed) >= normal_share * (self.baseline or 0):
+                self._windows.append(mean(closed))
+            needed = window(self.slices, longest_for_s, SCALES[-1])
+            while needed and len(self.slices) > len(needed):
+                self.slices.popleft()
+        del self._open_window[:-MAX_SLICES]
+
+    def mark_gap(self) -> None:
+        """Data is missing, and no window may reach across the gap."""
+        self.slices.clear()
+        self._open_window = []
 
 
 def window(slices: Sequence[Slice], for_s: float, scale: int = 1) -> list[Slice] | None:

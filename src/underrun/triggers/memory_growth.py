@@ -1,8 +1,12 @@
-"""Whether memory climbs steadily."""
+"""The `memory_growth` trigger."""
 
 import statistics
 from collections.abc import Sequence
 from itertools import pairwise
+
+from underrun.settings.schema import Period
+from underrun.text import duration, size
+from underrun.triggers.base import BaseTrigger, Judgement, Readings
 
 SCALES = (1, 3)
 """Windows looked back over. A leak in each validation pass shows only over several."""
@@ -11,6 +15,24 @@ STEADY = 0.5
 """Every quarter of the window must add this share of the mean quarter, or it is levelling off."""
 MIN_GROWTH_BYTES = 32 * 2**20
 MIN_GROWTH_RATIO = 0.02
+
+
+class MemoryGrowthTrigger(BaseTrigger, frozen=True):
+    """Fires when GPU tensors or private host memory grow steadily."""
+
+    for_s: Period = 10 * 60.0
+
+    title = "Growing memory"
+    cooldown_group = "memory_growth"
+
+    def judge(self, readings: Readings) -> Judgement:
+        if (growth := readings.growth) is None:
+            return Judgement("ok", "no steady growth")
+        where = "GPU" if growth.memory == "gpu" else "host"
+        reason = f"{where} memory grows by {size(growth.bytes_per_second * 60)} a minute"
+        if growth.seconds_left is not None:
+            reason += f", and runs out in {duration(growth.seconds_left)}"
+        return Judgement("firing", reason, growth=growth)
 
 
 def growth_rate(readings: Sequence[tuple[float, int]], for_s: float) -> float | None:
