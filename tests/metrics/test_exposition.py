@@ -1,5 +1,4 @@
 import subprocess
-from typing import get_args
 
 import msgspec
 import pytest
@@ -12,11 +11,11 @@ from support import require_program
 from underrun.metrics.catalogue import CATALOGUE
 from underrun.metrics.exposition import render
 from underrun.protocol import PHASES, STEP_BUCKETS_S
-from underrun.records.captures import Trigger
 from underrun.records.causes import CAUSES
 from underrun.records.jobs import Job
 from underrun.records.samples import GpuSample, MigInstance, SourceState
 from underrun.records.snapshot import JobAccount, ProcessSnapshot, Progress, Snapshot
+from underrun.triggers.table import TITLES
 
 MIB = 1 << 20
 
@@ -91,7 +90,7 @@ def test_unknown_is_absent_and_zero_is_zero():
 
 def test_known_counters_start_at_zero():
     snapshot = Snapshot(captures={"manual": 3}, processes=(ProcessSnapshot("7", 0, Progress()),))
-    triggers = dict.fromkeys(get_args(Trigger), 0)
+    triggers = dict.fromkeys(TITLES, 0)
     assert by(snapshot, "underrun_captures_total", "trigger") == triggers | {"manual": 3}
     assert by(snapshot, "underrun_capture_failures_total", "trigger") == triggers
     assert by(snapshot, "underrun_verdicts_total", "cause") == dict.fromkeys(CAUSES, 0)

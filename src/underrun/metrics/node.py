@@ -1,18 +1,17 @@
 """The metrics of the host, and of the daemon itself."""
 
 from collections.abc import Mapping
-from typing import Any, get_args
 
 from underrun import __version__
 from underrun.metrics.model import Group, Metric, info
-from underrun.records.captures import Trigger
 from underrun.records.causes import CAUSES
 from underrun.records.samples import HostSample, SourceState
 from underrun.records.snapshot import Snapshot
+from underrun.triggers.table import TITLES
 
 
-def _from_zero(literal: Any, counts: Mapping[Any, int]) -> dict[str, int]:
-    return {value: counts.get(value, 0) for value in get_args(literal)}
+def _from_zero(counts: Mapping[str, int]) -> dict[str, int]:
+    return {**dict.fromkeys(TITLES, 0), **counts}
 
 
 # fmt: off
@@ -66,11 +65,11 @@ DAEMON: Group[Snapshot] = Group(
     (
         Metric("underrun_registered_processes", lambda s: len(s.processes),
                "Training processes whose agent is connected."),
-        Metric("underrun_trigger_firings_total", lambda s: _from_zero(Trigger, s.firings),
+        Metric("underrun_trigger_firings_total", lambda s: _from_zero(s.firings),
                "Episodes noticed, whether or not a capture followed.", by="trigger"),
-        Metric("underrun_captures_total", lambda s: _from_zero(Trigger, s.captures),
+        Metric("underrun_captures_total", lambda s: _from_zero(s.captures),
                "Captures that are done.", by="trigger"),
-        Metric("underrun_capture_failures_total", lambda s: _from_zero(Trigger, s.failed_captures),
+        Metric("underrun_capture_failures_total", lambda s: _from_zero(s.failed_captures),
                "Captures that failed. `underrun list` says why.", by="trigger"),
         Metric("underrun_verdicts_total", lambda s: dict.fromkeys(CAUSES, 0) | s.verdicts,
                "Verdicts given.", by="cause"),
