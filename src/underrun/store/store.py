@@ -80,8 +80,6 @@ class Store:
                     f"{name} of capture {capture_id} is a link, which the store does not follow. "
                     "Put the file itself there."
                 )
-            if not path.exists():
-                raise UnderrunError(f"{name} of capture {capture_id} has been removed.")
         return path
 
     def writer(self, capture_id: str, name: str) -> disk.Writer:
