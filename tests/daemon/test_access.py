@@ -13,8 +13,8 @@ from harness import JOB_PYTHON, PROGRAMS, UNDERRUN
 from support import require_program, wait_until
 
 from underrun import client, protocol
-from underrun.daemon.peers import MAX_COMMANDS_PER_OWNER as MOST_COMMANDS
 from underrun.errors import UnderrunError
+from underrun.monitor.connections import MAX_COMMANDS_PER_OWNER as MOST_COMMANDS
 from underrun.records import messages
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as other users")

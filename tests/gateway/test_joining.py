@@ -5,7 +5,7 @@ import gzip
 import msgspec
 import pytest
 
-from underrun.daemon.join import join
+from underrun.monitor.join import join
 from underrun.records.analysis import TraceAnalysis
 from underrun.records.captures import Capture, CapturedNode, Verdict
 from underrun.records.cluster import Joining, Summary

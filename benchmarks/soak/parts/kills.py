@@ -28,7 +28,7 @@ from training import TRAINER, check_weights, digests, wait_for_job
 
 from underrun.errors import UnderrunError
 
-SAMPLER, ANALYSIS = "underrun.sampling.nvml", "underrun.daemon.examine"
+SAMPLER, ANALYSIS = "underrun.sampling.nvml", "underrun.monitor.child"
 BLOWS = (
     ("daemon", "recording"),
     ("sampler", "recording"),

@@ -21,7 +21,7 @@ from common import (
 from support import wait_until
 
 from underrun import protocol
-from underrun.daemon.peers import MAX_COMMANDS_PER_OWNER
+from underrun.monitor.connections import MAX_COMMANDS_PER_OWNER
 
 MAX_MIB_PER_PEER = 1.0
 DEAF_COMMANDS = MAX_COMMANDS_PER_OWNER - 4

@@ -1,1 +1,1 @@
-"""Wires the parts together. One asyncio loop owns all of the state."""
+"""What `underrun serve` puts around the monitor: HTTP, webhooks, alerts, reloads and systemd."""

@@ -1,6 +1,5 @@
 """The routes for people, scripts and Alertmanager. `docs/api.md` describes them."""
 
-import asyncio
 import contextlib
 import os
 import re
@@ -12,23 +11,24 @@ from aiohttp import web
 
 from underrun import stored
 from underrun.daemon.alerts import Alerts
-from underrun.daemon.control import Control
-from underrun.daemon.state import State
 from underrun.errors import NoAnswer, UnderrunError
+from underrun.monitor.capture_request import CapturePlan
+from underrun.monitor.control import CAPTURES_PER_MINUTE, Control
+from underrun.monitor.core import Monitor
 from underrun.rates import Rate
 from underrun.records.captures import ANALYSIS_FILE, CONTEXT_FILE, Capture
 from underrun.records.cluster import CaptureRequest, Outcome, reason_for
-from underrun.records.messages import CaptureOptions
 from underrun.web import alerts
 from underrun.web.server import Refusal, json_response, read_json
 
 DEFAULT_LIMIT, MAX_LIMIT = 100, 1000
-CAPTURES_PER_MINUTE = 30
 
 
-class Api:
-    def __init__(self, state: State, control: Control, remembered: Alerts) -> None:
-        self._state, self._control, self._alerts = state, control, remembered
+class ApiRoutes:
+    """The routes under `/api/v1`, but for the gateway's."""
+
+    def __init__(self, monitor: Monitor, control: Control, remembered: Alerts) -> None:
+        self._monitor, self._control, self._alerts = monitor, control, remembered
         self._rate = Rate(CAPTURES_PER_MINUTE / 60, CAPTURES_PER_MINUTE)
 
     def routes(self) -> list[web.RouteDef]:
@@ -52,7 +52,7 @@ class Api:
 
     async def _file(self, request: web.Request) -> web.Response:
         """Not a FileResponse, whose sendfile would block the loop on a disk that hangs."""
-        storage = self._state.storage
+        storage = self._monitor.storage
         with _refused_with(404):
             path = await self._control.file(request.match_info["id"], request.match_info["name"])
         with _refused_with(410, f". {stored.RESTORE}."):
@@ -80,8 +80,7 @@ class Api:
         if not self._rate.allows():
             raise Refusal(429, f"Over {CAPTURES_PER_MINUTE} captures a minute. Try again later.")
         with _refused_with(409):
-            started = self._control.start_captures(wanted.target, wanted.options)
-        return json_response(await asyncio.gather(*map(self._state.captures.wait, started)))
+            return json_response(await self._control.take_captures(wanted.target, wanted.options))
 
     async def _alert(self, request: web.Request) -> web.Response:
         aimed, outcomes = (await read_json(request, alerts.Notification)).sort()
@@ -93,11 +92,12 @@ class Api:
             if not matches:
                 outcomes.append(Outcome(some[0].name, target.job, reason=alerts.NO_MATCH))
         for job_id, some in by_job.items():
-            local, alarm = self._state.registry.jobs[job_id], alerts.alarm(some)
+            local, alarm = self._monitor.registry.jobs[job_id], alerts.alarm(some)
             if held := self._alerts.why_blocked(local, alarm):
                 outcomes.append(Outcome(alarm.name, job_id, reason=held))
             else:
-                capture_id = self._alerts.capture(local, alarm, reason_for(alarm), CaptureOptions())
+                plan = CapturePlan("alert", reason_for(alarm))
+                capture_id = self._alerts.capture(local, alarm, plan)
                 outcomes.append(Outcome(alarm.name, job_id, capture_id))
         return alerts.answer(outcomes)
 

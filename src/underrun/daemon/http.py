@@ -1,49 +1,46 @@
 """The daemon's HTTP routes: metrics and health here, and those that need a token."""
 
-import os
 import time
 
 from aiohttp import web
 
 from underrun.daemon.alerts import Alerts
-from underrun.daemon.api import Api
-from underrun.daemon.control import Control
-from underrun.daemon.pages import Pages
-from underrun.daemon.shares import Shares
-from underrun.daemon.state import State
-from underrun.daemon.webhook import Webhook
+from underrun.daemon.api import ApiRoutes
+from underrun.daemon.cluster import ClusterRoutes
+from underrun.daemon.pages import PageRoutes
+from underrun.daemon.webhook import WebhookSender
 from underrun.metrics import exposition
-from underrun.records.jobs import Peer
+from underrun.monitor.control import Control
+from underrun.monitor.core import Monitor
 
 STALE_CYCLE_S = 10.0
 
 
-def needs_restart(state: State) -> str | None:
+def needs_restart(monitor: Monitor) -> str | None:
     """A fault that a restart may mend. A source that is down or a disk that hangs is not one."""
-    if state.cycled_at is None or time.monotonic() - state.cycled_at > STALE_CYCLE_S:
+    if monitor.cycled_at is None or time.monotonic() - monitor.cycled_at > STALE_CYCLE_S:
         return "The daemon's cycle is not running."
     # systemd and the kubelet make the socket's directory anew, where the daemon may not.
-    return None if state.socket_is_bound else state.socket_error
+    return None if monitor.socket_is_bound else monitor.socket_error
 
 
-def routes(state: State, alerts: Alerts, webhook: Webhook) -> list[web.RouteDef]:
+def routes(monitor: Monitor, alerts: Alerts, webhook: WebhookSender) -> list[web.RouteDef]:
     async def metrics(_: web.Request) -> web.Response:
-        body = exposition.render(state.snapshot(), dcgm_names=state.settings.metrics.dcgm_names)
+        body = exposition.render(monitor.snapshot(), dcgm_names=monitor.settings.metrics.dcgm_names)
         return web.Response(body=body, headers={"Content-Type": exposition.CONTENT_TYPE})
 
     async def health(request: web.Request) -> web.Response:
-        fault = needs_restart(state)
+        fault = needs_restart(monitor)
         if request.query.get("exclude") != "store":
-            fault = fault or state.storage.thread.hang
+            fault = fault or monitor.storage.thread.hang
         return web.Response(text=f"{fault or 'OK'}\n", status=503 if fault else 200)
 
-    # Whoever holds a token sees every job.
-    control = Control(state, Peer(os.getpid(), os.geteuid(), 0, "token", administrator=True))
+    control = Control(monitor)  # Whoever holds a token sees every job.
     return [
         web.get("/metrics", metrics),
         web.get("/-/healthy", health),
         web.get("/-/ready", health),
-        *Api(state, control, alerts).routes(),
-        *Shares(state, control, alerts, webhook).routes(),
-        *Pages(control).routes(),
+        *ApiRoutes(monitor, control, alerts).routes(),
+        *ClusterRoutes(monitor, control, alerts, webhook).routes(),
+        *PageRoutes(control).routes(),
     ]

@@ -1,14 +1,14 @@
 """Posts each verdict to a URL, and tries again while the receiver is down."""
 
 import asyncio
+import html
 import logging
-from collections.abc import Callable
 
 import aiohttp
 import msgspec
 
-from underrun.daemon.state import State
 from underrun.errors import UsageError
+from underrun.monitor.core import Monitor
 from underrun.monitor.settings import Settings
 from underrun.records.captures import Capture, Verdict
 from underrun.settings import schema, values
@@ -36,35 +36,31 @@ def read_url(webhook: schema.Webhook) -> str | None:
         raise UsageError(f"The URL file {name} should hold only {expected}.") from None
 
 
-class Webhook:
-    def __init__(self, state: State, url: str | None) -> None:
+class WebhookSender:
+    """Listens for captures, and keeps a task for each post that is not yet delivered."""
+
+    def __init__(self, monitor: Monitor, url: str | None) -> None:
         self.url = url
         self.parts: set[str] = set()
-        """Captures under way that are one node's part of a job's. Only the whole is told."""
-        self._state = state
-        self._pending: set[asyncio.Task[None]] = set()
-        state.captures.listeners.append(self.tell)
+        """Captures under way that are one node's part of a job's. Only the whole is posted."""
+        self._monitor = monitor
+        self.pending: set[asyncio.Task[None]] = set()
+        monitor.captures.listeners.append(self.post)
 
-    def tell(self, capture: Capture) -> None:
+    def post(self, capture: Capture) -> None:
         if capture.id in self.parts:
             self.parts.remove(capture.id)
         elif self.url and capture.verdict:
-            if len(self._pending) >= MAX_PENDING:
+            if len(self.pending) >= MAX_PENDING:
                 log.error("The webhook is %d behind, so it skips %s", MAX_PENDING, capture.id)
                 return
-            settings = self._state.settings
-            link = report_url(settings, self._state.listen, capture)
-            body = msgspec.json.encode(
-                _FORMS[settings.webhook.format](capture, capture.verdict, link)
-            )
+            settings = self._monitor.settings
+            form = slack_form if settings.webhook.format == "slack" else json_form
+            link = report_url(settings, self._monitor.listen, capture)
+            body = msgspec.json.encode(form(capture, capture.verdict, link))
             task = asyncio.create_task(self._deliver(capture.id, body))
-            self._pending.add(task)
-            task.add_done_callback(self._pending.discard)
-
-    async def close(self) -> None:
-        for task in self._pending:
-            task.cancel()
-        await asyncio.gather(*self._pending, return_exceptions=True)
+            self.pending.add(task)
+            task.add_done_callback(self.pending.discard)
 
     async def _deliver(self, capture_id: str, body: bytes) -> None:
         for delay_s in DELAYS_S:
@@ -103,20 +99,17 @@ async def _post(url: str, body: bytes) -> int:
         return response.status
 
 
-def json_form(capture: Capture, verdict: Verdict, link: str | None) -> dict[str, object]:
-    shown = ("id", "trigger", "reason", "created_at", "node", "job")
-    return {name: getattr(capture, name) for name in shown} | {
-        "verdict": verdict,
-        "report_url": link,
-    }
+def json_form(capture: Capture, _: Verdict, link: str | None) -> dict[str, object]:
+    shown = ("id", "trigger", "reason", "created_at", "node", "job", "verdict")
+    return {name: getattr(capture, name) for name in shown} | {"report_url": link}
 
 
 def slack_form(capture: Capture, verdict: Verdict, link: str | None) -> dict[str, object]:
     job = capture.job
     owner = job.user or job.namespace or job.owner
     lines = [
-        f"*{verdict.cause}*: job {_escape(job.id)} of {_escape(owner)}, "
-        f"on {_escape(verdict.node or capture.node)} ({capture.trigger})",
+        f"*{_escape(verdict.cause)}*: job {_escape(job.id)} of {_escape(owner)}, "
+        f"on {_escape(verdict.node or capture.node)} ({_escape(capture.trigger)})",
         _escape(verdict.summary),
         _escape(verdict.advice),
         f"<{_escape(link)}|Open the report>" if link else f"`underrun show {capture.id}`",
@@ -126,10 +119,4 @@ def slack_form(capture: Capture, verdict: Verdict, link: str | None) -> dict[str
 
 def _escape(text: str) -> str:
     """Slack takes what is in angle brackets as a link or a mention."""
-    return printable(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-
-
-_FORMS: dict[str, Callable[[Capture, Verdict, str | None], object]] = {
-    "json": json_form,
-    "slack": slack_form,
-}
+    return html.escape(printable(text), quote=False)

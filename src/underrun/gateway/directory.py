@@ -11,7 +11,7 @@ from urllib.parse import urlencode, urlsplit
 
 import msgspec
 
-from underrun.gateway.link import Failure, Link
+from underrun.gateway.http_client import Failure, Link
 from underrun.records.messages import Target
 from underrun.settings.gateway import GatewaySettings
 from underrun.web import tls

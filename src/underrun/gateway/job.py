@@ -10,7 +10,7 @@ from urllib.parse import quote
 import msgspec
 from msgspec.structs import replace
 
-from underrun.gateway.link import Failure, Link
+from underrun.gateway.http_client import Failure, Link
 from underrun.gateway.steps import agree
 from underrun.gateway.survey import Findings
 from underrun.records.captures import Capture, CapturedNode

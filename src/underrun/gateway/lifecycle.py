@@ -1,14 +1,13 @@
 """Starts the gateway, has it read its tokens again on SIGHUP, and stops it."""
 
 import asyncio
-import contextlib
 import logging
 import signal
 
 from underrun import __version__, systemd
 from underrun.errors import UnderrunError, UsageError
 from underrun.gateway.directory import link_to_prometheus
-from underrun.gateway.link import Link
+from underrun.gateway.http_client import Link
 from underrun.gateway.routes import Routes
 from underrun.settings.gateway import GatewaySettings
 from underrun.web.server import Server
@@ -42,10 +41,8 @@ async def serve(settings: GatewaySettings) -> None:
         except UnderrunError as error:
             log.error("The old tokens stay. %s", error)
             return
-        daemons.credentials, prometheus.credentials = (
-            new_daemons.credentials,
-            new_prometheus.credentials,
-        )
+        daemons.credentials = new_daemons.credentials
+        prometheus.credentials = new_prometheus.credentials
         log.info("Reloaded the tokens and certificates")
 
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
@@ -53,15 +50,9 @@ async def serve(settings: GatewaySettings) -> None:
         loop.add_signal_handler(number, stopping.set)
     loop.add_signal_handler(signal.SIGHUP, reload)
     routes = Routes(settings, daemons, prometheus)
-    async with daemons, prometheus, contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(server.close)
-        address = await server.listen(settings.listen, routes.all())
+    async with daemons, prometheus, server.listening(settings.listen, routes.all()) as address:
         log.info("The gateway of underrun %s listens on %s", __version__, address)
-        watchdog = asyncio.create_task(systemd.feed_watchdog(lambda: True))
-        stack.callback(watchdog.cancel)
-        systemd.notify("READY=1")
-        await stopping.wait()
-        systemd.notify("STOPPING=1")
+        await systemd.serve_until(stopping)
         if routes.under_way:
             await asyncio.wait(routes.under_way, timeout=GRACE_S)
         for task in routes.under_way:

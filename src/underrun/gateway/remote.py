@@ -1,8 +1,8 @@
 """What `underrun capture` does for a job that spans nodes."""
 
 from underrun.errors import UnderrunError
+from underrun.gateway.http_client import Failure, Link
 from underrun.gateway.job import JOINING_S, MAX_WAIT_S, JobCapture
-from underrun.gateway.link import Failure, Link
 from underrun.gateway.survey import Surveys
 from underrun.records.captures import Capture
 from underrun.records.cluster import CaptureRequest

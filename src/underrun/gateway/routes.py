@@ -7,8 +7,8 @@ from collections import defaultdict
 from aiohttp import web
 
 from underrun.gateway.directory import Directory, is_index
+from underrun.gateway.http_client import Link
 from underrun.gateway.job import JobCapture
-from underrun.gateway.link import Link
 from underrun.gateway.survey import Findings, Surveys
 from underrun.records.captures import Capture
 from underrun.records.cluster import CaptureRequest, Outcome

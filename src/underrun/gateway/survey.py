@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from underrun.gateway.link import Failure, Link
+from underrun.gateway.http_client import Failure, Link
 from underrun.records.cluster import Alarm, Share, Survey
 from underrun.records.messages import CaptureOptions
 

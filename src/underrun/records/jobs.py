@@ -1,6 +1,9 @@
 """Who a process is, and what it belongs to."""
 
+from collections.abc import Sequence
 from typing import Literal
+
+from msgspec.structs import replace
 
 from underrun.records import Record
 
@@ -16,6 +19,14 @@ class Job(Record, frozen=True):
     namespace: str | None = None
     workload: str | None = None
     pod: str | None = None
+
+
+def whole_job(parts: Sequence[Job]) -> Job:
+    """Several pods of one workload have no owner in common, so only administrators see them all."""
+    job = parts[0]
+    if all(part.owner == job.owner for part in parts):
+        return job
+    return replace(job, owner=f"job:{job.id}", pod=None)
 
 
 class Peer(Record, frozen=True):

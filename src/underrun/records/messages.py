@@ -3,8 +3,9 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import astuple
 
-from underrun.protocol import MAX_CAPTURE_S, MAX_CAPTURE_STEPS, MAX_FILE_BYTES
+from underrun import protocol
 from underrun.records import Record
 from underrun.records.snapshot import Progress
 
@@ -31,13 +32,27 @@ class Report(Record, frozen=True, tag="report"):
     world_size: Count | None = None
     problems: tuple[Sentence, ...] = ()
 
+    def __post_init__(self) -> None:
+        """The progress's keys become labels, and its numbers are divided by."""
+        progress = self.progress
+        numbers = [value for value in astuple(progress) if isinstance(value, int | float)]
+        numbers += [*progress.step_buckets, *progress.phase_seconds.values()]
+        numbers += progress.step_quantiles_s.values()
+        if not all(number == 0 or 1e-30 < abs(number) < 2**63 for number in numbers):
+            raise ValueError("a report holds a number that is out of range")
+        if len(progress.step_buckets) not in (0, len(protocol.STEP_BUCKETS_S) + 1):
+            raise ValueError("a report has the wrong number of buckets")
+        keys = max(len(progress.phase_seconds), len(progress.step_quantiles_s))
+        if keys > 2 * len(protocol.PHASES):
+            raise ValueError("a report has too many phases or quantiles")
+
 
 class File(Record, frozen=True, tag="file"):
     """Chunks follow, of `size` bytes in all."""
 
     id: Name
     kind: FileKind
-    size: Annotated[int, Meta(gt=0, le=MAX_FILE_BYTES)]
+    size: Annotated[int, Meta(gt=0, le=protocol.MAX_FILE_BYTES)]
 
 
 class Captured(Record, frozen=True, tag="captured"):
@@ -49,14 +64,18 @@ class Captured(Record, frozen=True, tag="captured"):
 
 
 class CaptureOptions(Record, frozen=True):
-    steps: Annotated[int, Meta(ge=1, le=MAX_CAPTURE_STEPS)] | None = None
-    duration_s: Annotated[float, Meta(gt=0, le=MAX_CAPTURE_S)] | None = None
+    steps: Annotated[int, Meta(ge=1, le=protocol.MAX_CAPTURE_STEPS)] | None = None
+    duration_s: Annotated[float, Meta(gt=0, le=protocol.MAX_CAPTURE_S)] | None = None
     stacks: bool = False
     shapes: bool = False
     memory: bool = False
     flops: bool = False
     start_step: Count | None = None
     """Set by whoever aligns the ranks of several nodes."""
+
+    @property
+    def sets_length(self) -> bool:
+        return self.steps is not None or self.duration_s is not None
 
 
 class Target(Record, frozen=True):

@@ -5,6 +5,7 @@ import socket
 from collections import Counter
 from typing import Any
 
+from underrun.errors import UnderrunError
 from underrun.settings import Address
 
 MAX_CONNECTIONS = 256
@@ -17,16 +18,19 @@ class Listener(socket.socket):
     """
 
     def __init__(self, address: Address) -> None:
-        """Raises `OSError`."""
-        is_ipv6 = ":" in address.host
-        super().__init__(socket.AF_INET6 if is_ipv6 else socket.AF_INET, proto=socket.IPPROTO_TCP)
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         self._hosts: dict[socket.socket, str] = {}
-        self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
+            super().__init__(family, proto=socket.IPPROTO_TCP)
+            self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self.bind((address.host, address.port))
-        except OSError:
+            self.listen()
+        except OSError as error:
             self.close()
-            raise
+            raise UnderrunError(
+                f"Cannot listen on {address}: {error.strerror}. "
+                "Stop what uses that address, or set `listen` to another."
+            ) from error
 
     def accept(self) -> tuple[socket.socket, Any]:
         connection, address = super().accept()

@@ -1,9 +1,11 @@
 """An HTTP server on which every route but metrics and health needs a token."""
 
 import asyncio
+import contextlib
 import logging
 import ssl
-from collections.abc import Iterable
+import time
+from collections.abc import AsyncIterator
 from typing import TypeVar
 
 import msgspec
@@ -30,8 +32,8 @@ IDLE_TIMEOUT_S = 330.0
 """Longer than Prometheus and Alertmanager keep an idle connection, so that they close it first."""
 TOKEN_RATE = 50, 500
 """Requests a second, and the burst, for one token from one address."""
-STRANGER_RATE = 1, 30
-"""The same without a valid token. It is counted apart, so that strangers lock nobody out."""
+NO_TOKEN_RATE = 1, 30
+"""The same without a valid token. It is counted apart, so that guessing locks nobody out."""
 _PRIVATE = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "frame-ancestors 'none'",
@@ -48,14 +50,13 @@ class Refusal(UnderrunError):
 
 
 class Server:
-    """Making one reads its token and TLS files, and raises `UsageError` if they will not do."""
+    """Guards and serves routes. Making one reads token and TLS files, or raises `UsageError`."""
 
     def __init__(self, auth: Auth, security: Tls) -> None:
         self.tokens = read_tokens(auth)
         self._context: ssl.SSLContext | None = tls.for_server(security)
         self._security = security
         self._rates = Rates()
-        self._runner: web.AppRunner | None = None
 
     def reload(self, auth: Auth) -> None:
         """Takes new tokens and a renewed certificate: both, or on an error neither."""
@@ -64,13 +65,15 @@ class Server:
             tls.load_certificate(self._context, self._security.cert_file, self._security.key_file)
         self.tokens = trial.tokens
 
-    async def listen(self, address: Address, routes: Iterable[web.RouteDef]) -> Address:
-        """Returns the address that it got."""
+    @contextlib.asynccontextmanager
+    async def listening(
+        self, address: Address, routes: list[web.RouteDef]
+    ) -> AsyncIterator[Address]:
+        """Gives the address that it got."""
         app = web.Application(middlewares=[self._guard])
         app.add_routes(routes)
-        log.addFilter(_is_not_the_clients_fault)
-        log.addFilter(_explain_a_cut_answer)
-        self._runner = web.AppRunner(
+        log.addFilter(_drop_needless_tracebacks)
+        runner = web.AppRunner(
             app,
             access_log=None,
             logger=log,
@@ -78,19 +81,12 @@ class Server:
             keepalive_timeout=IDLE_TIMEOUT_S,
             auto_decompress=False,  # A small body could inflate past any limit.
         )
-        await self._runner.setup()
+        await runner.setup()
         try:
-            await web.SockSite(self._runner, Listener(address), ssl_context=self._context).start()
-        except OSError as error:
-            raise UnderrunError(
-                f"Cannot listen on {address}: {error.strerror}. "
-                "Stop what uses that address, or set `listen` to another."
-            ) from error
-        return Address(*self._runner.addresses[0][:2])
-
-    async def close(self) -> None:
-        if self._runner:
-            await self._runner.cleanup()
+            await web.SockSite(runner, Listener(address), ssl_context=self._context).start()
+            yield Address(*runner.addresses[0][:2])
+        finally:
+            await runner.cleanup()
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -117,7 +113,7 @@ class Server:
                 "Set auth.read_token_file or auth.control_token_file.",
             )
         role = role_of(request.headers.get("Authorization", ""), self.tokens)
-        if not self._rates.allows((role, request.remote), *(TOKEN_RATE if role else STRANGER_RATE)):
+        if not self._rates.allows((role, request.remote), *(TOKEN_RATE if role else NO_TOKEN_RATE)):
             raise Refusal(429, "Too many requests. Try again in a second.")
         if role is None:
             raise Refusal(
@@ -135,10 +131,7 @@ def json_response(value: object, status: int = 200) -> web.Response:
 
 
 async def read_json(request: web.Request, kind: type[T], max_bytes: int = MAX_BODY_BYTES) -> T:
-    body = bytearray()
-    deadline = asyncio.get_running_loop().time() + BODY_TIMEOUT_S
-    while chunk := await read_chunk(request, max_bytes, deadline):
-        body += chunk
+    body = b"".join([chunk async for chunk in read_chunks(request, max_bytes, BODY_TIMEOUT_S)])
     try:
         return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind)
     except (ValueError, RecursionError) as error:
@@ -146,19 +139,21 @@ async def read_json(request: web.Request, kind: type[T], max_bytes: int = MAX_BO
         raise Refusal(400, f"The body is not the JSON that this route takes: {fault}.") from None
 
 
-async def read_chunk(request: web.Request, max_bytes: int, deadline: float) -> bytes:
-    """More of the body, or nothing at its end. The `deadline` is on the loop's clock."""
-    if max(request.content_length or 0, request.content.total_bytes) > max_bytes:
-        raise Refusal(
-            413, f"The body is over {size(max_bytes)}. For alerts, set the receiver's max_alerts."
-        )
-    left_s = deadline - asyncio.get_running_loop().time()
-    try:
-        return await asyncio.wait_for(request.content.readany(), left_s)
-    except asyncio.TimeoutError:
-        raise Refusal(408, "The body took too long to arrive. Send it again.") from None
-    except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
-        raise Refusal(400, "The body was cut short or damaged. Send it again.") from None
+async def read_chunks(request: web.Request, max_bytes: int, limit_s: float) -> AsyncIterator[bytes]:
+    """The body, which must arrive whole within `limit_s`."""
+    deadline = time.monotonic() + limit_s
+    while max(request.content_length or 0, request.content.total_bytes) <= max_bytes:
+        try:
+            chunk = await asyncio.wait_for(request.content.readany(), deadline - time.monotonic())
+        except asyncio.TimeoutError:
+            raise Refusal(408, "The body took too long to arrive. Send it again.") from None
+        except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
+            raise Refusal(400, "The body was cut short or damaged. Send it again.") from None
+        if not chunk:
+            return
+        yield chunk
+    advice = "For alerts, set the receiver's max_alerts."
+    raise Refusal(413, f"The body is over {size(max_bytes)}. {advice}")
 
 
 def _refuse(request: web.Request, status: int, message: str) -> web.Response:
@@ -175,13 +170,9 @@ def _refuse(request: web.Request, status: int, message: str) -> web.Response:
     return response
 
 
-def _explain_a_cut_answer(record: logging.LogRecord) -> bool:
-    """An error after the headers have left closes the connection, and needs no traceback."""
-    if record.exc_info and isinstance(error := record.exc_info[1], UnderrunError):
+def _drop_needless_tracebacks(record: logging.LogRecord) -> bool:
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, UnderrunError):  # Raised after the headers left, it closed the connection.
         record.msg, record.args, record.exc_info = "An answer was cut short. %s", (error,), None
-    return True
-
-
-def _is_not_the_clients_fault(record: logging.LogRecord) -> bool:
-    """aiohttp logs a traceback for each malformed request, with which anybody could fill a disk."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    # aiohttp logs a traceback for each malformed request, with which anybody could fill a disk.
+    return not isinstance(error, HttpProcessingError)

@@ -1,74 +1,71 @@
-"""What may be asked of the daemon, each thing as far as the asker may see."""
+"""What may be asked of the monitor: its status, captures and their files, and a pause."""
 
+import asyncio
+import os
 import socket
-from collections.abc import AsyncIterator
 from pathlib import Path
 
 from underrun import __version__
-from underrun.daemon.node import only_processes
-from underrun.daemon.registry import LocalJob, Process, job_of
-from underrun.daemon.state import State
 from underrun.errors import UnderrunError
+from underrun.monitor.capture_request import CapturePlan
+from underrun.monitor.core import Monitor
+from underrun.monitor.node import only_processes
+from underrun.monitor.process import AgentProcess
+from underrun.monitor.registry import LocalJob
 from underrun.records.captures import ANALYSIS_FILE, CONTEXT_FILE, Capture
-from underrun.records.jobs import Peer
+from underrun.records.jobs import Peer, whole_job
 from underrun.records.messages import CaptureOptions, Target
 from underrun.records.status import JobStatus, ProcessStatus, Status
 from underrun.text import printable
 
+CAPTURES_PER_MINUTE = 30
+"""That may be asked for over HTTP, and on the socket by each owner but an administrator."""
 _MOST_NAMED = 10
 
 
 class Control:
-    def __init__(self, state: State, asker: Peer) -> None:
-        self._state, self._asker = state, asker
-        self._owner = None if asker.administrator else asker.owner
+    """Answers one asker. With none given, that is an administrator, who sees every job."""
+
+    def __init__(self, monitor: Monitor, asker: Peer | None = None) -> None:
+        self._monitor = monitor
+        self._asker = asker or Peer(os.getpid(), os.geteuid(), 0, "monitor", administrator=True)
+        self._owner = None if self._asker.administrator else self._asker.owner
 
     def status(self) -> Status:
-        state, node = self._state, self._state.node
-        visible = self.select(Target())
+        monitor, node = self._monitor, self._monitor.node
+        visible, sees_all = self.select(Target()), self._asker.administrator
         pids = {process.pid for _, processes in visible for process in processes}
-        pids.update(pid for pid, job in state.tenants.strangers.items() if self._asker.may_see(job))
-        low = state.tenants.unregistered_and_low(state.settings.triggers.low_utilization)
-        notices = [notice for pid, notice in low if self._asker.administrator or pid in pids]
-        if state.settings_error and self._asker.administrator:
-            notices.append(state.settings_error)
-        if state.socket_error:
-            notices.append(state.socket_error)
+        pids |= {
+            p for p, job in monitor.accounting.unregistered.items() if self._asker.may_see(job)
+        }
+        notices = [text for pid, text in monitor.accounting.notices if sees_all or pid in pids]
+        if monitor.settings_error and sees_all:
+            notices.append(monitor.settings_error)
+        if monitor.socket_error:
+            notices.append(monitor.socket_error)
         return Status(
             version=__version__,
             node=socket.gethostname(),
-            socket=printable(str(state.settings.socket)),
-            listen=state.listen,
-            data_dir=printable(str(state.settings.data_dir)),
-            administrator=self._asker.administrator,
+            socket=printable(str(monitor.settings.socket)),
+            listen=monitor.listen,
+            data_dir=printable(str(monitor.settings.data_dir)),
+            administrator=sees_all,
             paused=node.nvml.paused,
             driver_version=node.nvml.driver_version,
             sources=node.sources,
-            gpus=tuple(
-                gpu if self._asker.administrator else only_processes(gpu, pids)
-                for gpu in node.nvml.gpus
-            ),
+            gpus=tuple(gpu if sees_all else only_processes(gpu, pids) for gpu in node.nvml.gpus),
             host=node.host,
-            jobs=tuple(
-                JobStatus(
-                    job_of(processes),
-                    tuple(map(_process_status, processes)),
-                    tuple(local.triggers),
-                    local.capturing,
-                    local.cause,
-                )
-                for local, processes in visible
-            ),
+            jobs=tuple(_job_status(local, processes) for local, processes in visible),
             notices=tuple(notices),
-            store_error=state.storage.error,
-            disk_free_bytes=state.storage.free_bytes,
+            store_error=monitor.storage.error,
+            disk_free_bytes=monitor.storage.free_bytes,
         )
 
-    def select(self, target: Target) -> list[tuple[LocalJob, list[Process]]]:
+    def select(self, target: Target) -> list[tuple[LocalJob, list[AgentProcess]]]:
         """The asker's processes that match, by job."""
-        gpus = None if target.gpu is None else self._state.node.find_gpu(target.gpu)
+        gpus = None if target.gpu is None else self._monitor.node.find_gpu(target.gpu)
         found = []
-        for job_id, local in self._state.registry.jobs.items():
+        for job_id, local in self._monitor.registry.jobs.items():
             own = [process for process in local.processes if self._asker.may_see(process.job)]
             on_the_gpu = gpus is None or any(gpus.intersection(process.gpus) for process in own)
             matching = [process for process in own if target.pid in (None, process.pid)]
@@ -79,19 +76,21 @@ class Control:
     async def wait_until_free(self, target: Target) -> None:
         """Until no job that matches is being captured."""
         while busy := [local.capturing for local, _ in self.select(target) if local.capturing]:
-            await self._state.captures.wait(busy[0])
+            await self._monitor.captures.wait(busy[0])
 
-    def start_captures(self, target: Target, options: CaptureOptions) -> list[str]:
-        """One for each job that matches. Returns their ids."""
-        chosen = self.select(target)
-        if not chosen:
+    async def take_captures(self, target: Target, options: CaptureOptions) -> list[Capture]:
+        """One for each job that matches."""
+        if not (chosen := self.select(target)):
             raise UnderrunError(self.why_no_match(target))
         idle = [(local, processes) for local, processes in chosen if not local.capturing]
         _, own = chosen[0]
-        name = own[0].job.user or self._owner
-        reason = f"asked for by {'an administrator' if self._owner is None else name}"
-        start = self._state.captures.start
-        return [start(local, some, "manual", reason, options) for local, some in idle or chosen]
+        name = "an administrator" if self._asker.administrator else own[0].job.user or self._owner
+        captures, plan = (
+            self._monitor.captures,
+            CapturePlan("manual", f"asked for by {name}", options),
+        )
+        started = [captures.start(local, plan, processes) for local, processes in idle or chosen]
+        return await asyncio.gather(*map(captures.wait, started))
 
     def why_no_match(self, target: Target) -> str:
         known = [
@@ -112,10 +111,12 @@ class Control:
         return f"{problem} {remedy} Registered: {', '.join(known[:_MOST_NAMED]) or 'none'}{more}."
 
     async def captures(self, limit: int | None, job_id: str | None = None) -> list[Capture]:
-        return await self._state.storage.do(lambda store: store.list(self._owner, limit, job_id))
+        return await self._monitor.storage.do(lambda store: store.list(self._owner, limit, job_id))
 
     async def capture(self, capture_id: str) -> Capture:
-        if found := await self._state.storage.do(lambda store: store.get(capture_id, self._owner)):
+        if found := await self._monitor.storage.do(
+            lambda store: store.get(capture_id, self._owner)
+        ):
             return found
         raise UnderrunError(
             f"No single capture matches '{printable(capture_id)}'. `underrun list` shows the ids."
@@ -130,11 +131,7 @@ class Control:
         if name not in names:
             state = f"It is {capture.state}: {capture.reason}" if capture.state != "done" else ""
             raise UnderrunError(f"Capture {capture.id} has no {printable(name)}. {state}".strip())
-        return await self._state.storage.do(lambda store: store.file(capture.id, name))
-
-    async def read(self, capture_id: str, name: str) -> AsyncIterator[bytes]:
-        """The chunks of a `file`."""
-        return self._state.storage.read(await self.file(capture_id, name))
+        return await self._monitor.storage.do(lambda store: store.file(capture.id, name))
 
     async def set_paused(self, paused: bool) -> None:
         if not self._asker.administrator:
@@ -142,12 +139,22 @@ class Control:
                 "Only root or the daemon's user, outside any container, may pause or resume it."
             )
         if paused:
-            await self._state.node.nvml.pause()
+            await self._monitor.node.nvml.pause()
         else:
-            self._state.node.nvml.resume()
+            self._monitor.node.nvml.resume()
 
 
-def _process_status(process: Process) -> ProcessStatus:
+def _job_status(local: LocalJob, processes: list[AgentProcess]) -> JobStatus:
+    return JobStatus(
+        job=whole_job([process.job for process in processes]),
+        processes=tuple(map(_process_status, processes)),
+        triggers=tuple(local.triggers),
+        capturing=local.capturing,
+        cause=local.run.cause,
+    )
+
+
+def _process_status(process: AgentProcess) -> ProcessStatus:
     progress, report = process.current_progress(), process.report
     return ProcessStatus(
         pid=process.pid,
@@ -162,6 +169,6 @@ def _process_status(process: Process) -> ProcessStatus:
         step_age_s=progress.step_age_s,
         step_quantiles_s=progress.step_quantiles_s,
         samples_per_second=process.samples_per_second,
-        torch=process.torch,
+        torch=process.hello.torch and printable(process.hello.torch),
         problems=report.problems,
     )  # fmt: skip

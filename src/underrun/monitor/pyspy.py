@@ -5,9 +5,10 @@ import shutil
 import time
 
 import msgspec
+from msgspec.structs import replace
 
-from underrun.daemon.children import run_child
 from underrun.errors import UnderrunError
+from underrun.monitor.children import run_child
 from underrun.records import Record
 from underrun.records.recording import Frame, Recording, Thread
 
@@ -16,12 +17,16 @@ _LIBRARY_PATHS = ("/site-packages/", "/dist-packages/", "/lib/python3", "<frozen
 
 
 class _Frame(Record, frozen=True):
+    """A frame in py-spy's JSON."""
+
     name: str
     filename: str
     line: int
 
 
 class _Thread(Record, frozen=True):
+    """A thread in py-spy's JSON."""
+
     frames: list[_Frame]
     thread_name: str | None = None
     owns_gil: bool = False
@@ -50,9 +55,9 @@ async def record(pid: int, rank: int | None, steps: int) -> bytes:
         for index, thread in enumerate(threads)
     )
     recording = Recording(
-        time.time(), 0.0, tuple(frames), stacks, named, step_count=steps, rank=rank
+        taken_at=time.time(), now_s=0.0, frames=tuple(frames), stacks=stacks, threads=named
     )
-    return gzip.compress(msgspec.json.encode(recording))
+    return gzip.compress(msgspec.json.encode(replace(recording, step_count=steps, rank=rank)))
 
 
 def _frame(frame: _Frame) -> Frame:

@@ -3,12 +3,24 @@
 import asyncio
 import contextlib
 import os
+import sys
+from pathlib import Path
+
+import msgspec
 
 from underrun.errors import UnderrunError
+from underrun.records.captures import Capture
 from underrun.text import duration, printable
 
 _DYING_S = 2.0
 """A child that is blocked on a disk may outlive SIGKILL. It is reaped whenever it ends."""
+
+
+async def run_task(task: str, capture: Capture, path: Path | None, timeout_s: float) -> bytes:
+    """Has `monitor.child` analyse, join or render a capture."""
+    arguments = ("-m", "underrun.monitor.child", task, str(path.absolute()) if path else "")
+    record = msgspec.json.encode(capture)
+    return await run_child(sys.executable, *arguments, stdin=record, timeout_s=timeout_s)
 
 
 async def run_child(*command: str, stdin: bytes = b"", timeout_s: float) -> bytes:

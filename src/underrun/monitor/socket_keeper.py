@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from underrun import bootstrap
-from underrun.daemon.state import State
 from underrun.disk_thread import DiskThread
 from underrun.errors import NoAnswer, UnderrunError
+from underrun.monitor.core import Monitor
 from underrun.settings import paths
 
 log = logging.getLogger(__name__)
@@ -22,10 +22,12 @@ Serve = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 
 class SocketKeeper:
-    def __init__(self, state: State, serve: Serve) -> None:
-        self._state, self._serve, self._path = state, serve, state.settings.socket
+    """Listens on the socket, and checks every few seconds that its files are still there."""
+
+    def __init__(self, monitor: Monitor, serve: Serve) -> None:
+        self._monitor, self._serve, self._path = monitor, serve, monitor.settings.socket
         subject = f"The socket's directory {self._path.parent}"
-        self._thread = DiskThread(subject, state.settings.data_dir_timeout_s)
+        self._thread = DiskThread(subject, monitor.settings.data_dir_timeout_s)
         self._agent = bootstrap.Publication(self._path)
         self._server: asyncio.Server | None = None
         self._bound: os.stat_result | None = None
@@ -33,12 +35,12 @@ class SocketKeeper:
     async def open(self) -> None:
         """Binds the socket, unless it is in place, and publishes the agent."""
         if not await self._thread.run(self._is_bound):
-            self._state.socket_is_bound = False
+            self._monitor.socket_is_bound = False
             listener, self._bound = await self._thread.run(lambda: _bind(self._path))
             if self._server:
                 self._server.close()  # Its connections go on.
             self._server = await asyncio.start_unix_server(self._serve, sock=listener, backlog=1024)
-        self._state.socket_is_bound = True
+        self._monitor.socket_is_bound = True
         await self._thread.run(self._agent.publish)
 
     async def keep(self) -> NoReturn:
@@ -50,11 +52,11 @@ class SocketKeeper:
                     log.warning("Files in %s were removed, and are back", self._path.parent)
             except UnderrunError as error:
                 notice = f"New jobs may go unwatched. {error}"
-                if notice != self._state.socket_error:
+                if notice != self._monitor.socket_error:
                     log.error("%s", notice)
-                self._state.socket_error = notice
+                self._monitor.socket_error = notice
             else:
-                self._state.socket_error, self._state.socket_is_bound = None, True
+                self._monitor.socket_error, self._monitor.socket_is_bound = None, True
 
     async def close(self) -> None:
         def remove() -> None:
@@ -75,7 +77,7 @@ class SocketKeeper:
 
 def _bind(path: Path) -> tuple[socket.socket, os.stat_result]:
     try:
-        _clear_the_way(path)
+        _prepare_path(path)
         with contextlib.ExitStack() as on_failure:
             listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             listener.bind(os.fspath(path))
@@ -89,7 +91,7 @@ def _bind(path: Path) -> tuple[socket.socket, os.stat_result]:
     return listener, bound
 
 
-def _clear_the_way(path: Path) -> None:
+def _prepare_path(path: Path) -> None:
     private = path.parent == paths.user_socket().parent
     if not path.parent.exists():
         path.parent.mkdir(parents=True, mode=0o700)

@@ -5,14 +5,17 @@ import contextlib
 import logging
 import shutil
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import msgspec
 
 from underrun.disk_thread import DiskThread
 from underrun.errors import NoAnswer, UnderrunError
 from underrun.protocol import MAX_FRAME_BYTES
+from underrun.records.captures import Capture
 from underrun.settings.schema import Retention
 from underrun.store import Store, Writer
 
@@ -21,29 +24,46 @@ T = TypeVar("T")
 
 
 class Storage:
-    """While the disk hangs, whatever is awaited raises `NoAnswer`, unless it says otherwise."""
+    """Calls the store. While the disk hangs, a call raises `NoAnswer` unless it says otherwise."""
 
     def __init__(self, data_dir: Path, timeout_s: float) -> None:
+        self.is_open = False
         self.size_bytes: int | None = None
         self.free_bytes: int | None = None
         self.thread = DiskThread(f"The data directory {data_dir}", timeout_s)
         self._data_dir = data_dir
         self._store: Store | None = None
         self._write_error: str | None = None
+        self._loaders: list[Callable[[], Awaitable[None]]] = []
 
     @property
     def error(self) -> str | None:
         """That the disk hangs, or else why the last write failed."""
         return self.thread.hang or self._write_error
 
-    async def open(self) -> None:
-        """Waits out a hang."""
-        await asyncio.wrap_future(self.thread.submit(self._opened))
+    def restore(self, name: str, kind: Any, apply: Callable[[Any], None], if_lost: str) -> None:
+        """Has `open` decode a state file and `apply` it, or log `if_lost` if it is unreadable."""
 
-    async def load_state(self, name: str) -> bytes | None:
+        async def load() -> None:
+            loading = self.thread.submit(lambda: self._opened().load_state(name))
+            try:
+                if stored := await asyncio.wrap_future(loading):
+                    apply(msgspec.json.decode(stored, type=kind))
+            except (UnderrunError, ValueError) as error:
+                log.warning("%s, as %s cannot be read: %s", if_lost, name, error)
+
+        self._loaders.append(load)
+
+    async def open(self) -> None:
         """Waits out a hang, since state that was not loaded would be overwritten."""
-        loading = self.thread.submit(lambda: self._opened().load_state(name))
-        return await asyncio.wrap_future(loading)
+        await asyncio.wrap_future(self.thread.submit(self._opened))
+        for load in self._loaders:
+            await load()
+        self.is_open = True
+
+    def save_state(self, name: str, value: object) -> None:
+        data = msgspec.json.encode(value)
+        self.change_later(lambda store: store.save_state(name, data))
 
     async def do(self, operation: Callable[[Store], T]) -> T:
         return await self.thread.run(lambda: operation(self._opened()))
@@ -55,6 +75,9 @@ class Storage:
     def change_later(self, operation: Callable[[Store], None]) -> None:
         """Makes the change once the disk answers, before any later one. A refusal is logged."""
         self.thread.submit(partial(self._change, operation))
+
+    async def save(self, capture: Capture) -> None:
+        await self.change(lambda store: store.save(capture))
 
     async def write(self, capture_id: str, name: str, chunks: AsyncIterable[bytes]) -> None:
         cleanup = contextlib.ExitStack()
@@ -96,9 +119,7 @@ class Storage:
     async def measure_free_space(self) -> None:
         """Never raises. No cache answers this call, so it also reveals a hang."""
         try:
-            self.free_bytes = (
-                await self.thread.run(lambda: shutil.disk_usage(self._data_dir))
-            ).free
+            self.free_bytes = await self.thread.run(lambda: shutil.disk_usage(self._data_dir).free)
         except (NoAnswer, OSError):
             self.free_bytes = None
 

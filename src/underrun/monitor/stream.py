@@ -1,6 +1,7 @@
-"""The daemon's end of one connection, and the limits that it holds a peer to."""
+"""The monitor's end of one connection, and the limits that it holds a peer to."""
 
 import asyncio
+import time
 from typing import Any
 
 import msgspec
@@ -18,16 +19,17 @@ MESSAGE_BURST = 200
 """An agent's reports queue up while the daemon is stopped."""
 
 
-class Wire:
-    """Raises `ProtocolError` for what deserves a refusal, and `ConnectionError` at the end."""
+class PeerStream:
+    """Frames in and out. Raises `ProtocolError` to refuse, and `ConnectionError` at the end."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.opened_at = time.monotonic()
         self._reader, self._writer = reader, writer
         self._rate = Rate(MESSAGES_PER_S, MESSAGE_BURST)
 
-    async def message(self, patient: bool = False) -> bytes:
-        """A `patient` wait lasts until the peer begins to speak, however long that takes."""
-        begun = await self._reader.read(1) if patient else b""
+    async def message(self, may_idle: bool = False) -> bytes:
+        """With `may_idle`, the time limit begins only with the message's first byte."""
+        begun = await self._reader.read(1) if may_idle else b""
         if not self._rate.allows():
             raise ProtocolError(f"over {MESSAGES_PER_S} messages a second")
         return await self._frame(MESSAGE, MAX_MESSAGE_BYTES, begun)
@@ -83,8 +85,8 @@ class Wire:
             timer.cancel()
 
 
-def decode(body: bytes, decoder: "msgspec.json.Decoder[Any]") -> Any:
+def decode(body: bytes, kind: Any) -> Any:
     try:
-        return decoder.decode(without_lone_surrogates(body))
+        return msgspec.json.decode(without_lone_surrogates(body), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ProtocolError(f"a malformed message: {error}") from None

@@ -5,16 +5,14 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-import msgspec
-
-from underrun.daemon.captures import Captures
-from underrun.daemon.causes import Causes
-from underrun.daemon.registry import LocalJob, Process
-from underrun.daemon.storage import Storage
-from underrun.errors import UnderrunError
+from underrun.monitor.capture_request import CapturePlan
+from underrun.monitor.captures import Captures
+from underrun.monitor.causes import Causes
+from underrun.monitor.process import AgentProcess
+from underrun.monitor.registry import LocalJob
 from underrun.monitor.settings import Settings
+from underrun.monitor.storage import Storage
 from underrun.records.captures import Capture, Trigger
-from underrun.records.messages import CaptureOptions
 from underrun.records.status import TriggerState
 from underrun.triggers.base import SPEED, Judgement
 from underrun.triggers.policy import Episode, Ledger, LedgerEntry
@@ -27,6 +25,8 @@ _URGENCY = ("off", "waiting", "ok", "pending", "firing")
 
 
 class Episodes:
+    """Groups a job's firings into episodes, and captures each within cooldown and budget."""
+
     def __init__(
         self, settings: Callable[[], Settings], captures: Captures, causes: Causes, storage: Storage
     ) -> None:
@@ -37,18 +37,8 @@ class Episodes:
         self._epoch = time.time() - time.monotonic()
         self._ledger = Ledger([], self._now())
         self._under_way: dict[str, tuple[LedgerEntry, LocalJob]] = {}
-        self._loaded = False
         captures.listeners.append(self._on_capture)
-
-    async def load(self) -> None:
-        try:
-            stored = await self._storage.load_state(LEDGER_FILE)
-            entries = msgspec.json.decode(stored or b"[]", type=list[LedgerEntry])
-        except (UnderrunError, msgspec.DecodeError) as error:
-            log.warning("Cooldowns start afresh, as their record cannot be read: %s", error)
-        else:
-            self._ledger = Ledger(entries, self._now())
-        self._loaded = True
+        storage.restore(LEDGER_FILE, list[LedgerEntry], self._restore, "Cooldowns start afresh")
 
     def review(self, local: LocalJob) -> None:
         rules, now = self._settings().triggers, self._now()
@@ -57,7 +47,9 @@ class Episodes:
         outcomes: dict[str, str] = {}
         local.triggers = []
         for trigger in TRIGGERS:
-            worst = max((judgements[trigger] for judgements in by_process), key=_urgency)
+            worst = max(
+                (each[trigger] for each in by_process), key=lambda one: _URGENCY.index(one.state)
+            )
             group, reason = cooldown_group(trigger), worst.reason
             if worst.state == "firing":
                 self._join_episode(local, trigger, worst)
@@ -83,24 +75,15 @@ class Episodes:
             return f"capture {local.capturing} is under way"
         if hang := self._storage.thread.hang:
             return f"the store hangs ({hang})"
-        if not self._loaded:
+        if not self._storage.is_open:
             return "the store is still opening"
         group, rules = self._group(local, trigger), self._settings().triggers
         return self._ledger.why_blocked(local.job, group, self._now(), rules)
 
-    def capture(
-        self,
-        local: LocalJob,
-        trigger: Trigger,
-        reason: str,
-        options: CaptureOptions,
-        judgement: Judgement | None = None,
-    ) -> str:
+    def capture(self, local: LocalJob, plan: CapturePlan) -> str:
         """Starts a capture that spends cooldown and budget. Ask `why_blocked` first."""
-        capture_id = self._captures.start(
-            local, local.processes, trigger, reason, options, judgement
-        )
-        group, rules = self._group(local, trigger), self._settings().triggers
+        capture_id = self._captures.start(local, plan)
+        group, rules = self._group(local, plan.trigger), self._settings().triggers
         entry = self._ledger.reserve(local.job, group, self._now(), rules)
         self._under_way[capture_id] = entry, local
         return capture_id
@@ -128,10 +111,11 @@ class Episodes:
 
     def _capture_episode(self, local: LocalJob, trigger: Trigger, judgement: Judgement) -> str:
         """Captures the episode if it may, and says what became of it."""
-        episode, options = local.episodes[cooldown_group(trigger)], CaptureOptions()
+        episode = local.episodes[cooldown_group(trigger)]
         if blocked := episode.why_blocked(self._now()) or self.why_blocked(local, trigger):
             return blocked
-        episode.capture_id = self.capture(local, trigger, judgement.reason, options, judgement)
+        plan = CapturePlan(trigger, judgement.reason, evidence=judgement)
+        episode.capture_id = self.capture(local, plan)
         return f"capturing it as {episode.capture_id}"
 
     def _on_capture(self, capture: Capture) -> None:
@@ -147,22 +131,20 @@ class Episodes:
         if cause == "healthy" and (rule := TRIGGERS.get(capture.trigger)) and rule.uses_baseline:
             for process in local.processes:
                 process.watch.reset_baselines()
-        ledger = msgspec.json.encode(self._ledger.entries)
-        self._storage.change_later(lambda store: store.save_state(LEDGER_FILE, ledger))
+        self._storage.save_state(LEDGER_FILE, self._ledger.entries)
+
+    def _restore(self, entries: list[LedgerEntry]) -> None:
+        self._ledger = Ledger(entries, self._now())
 
     def _now(self) -> float:
         return self._epoch + time.monotonic()
 
 
-def _stalled_s(processes: list[Process]) -> dict[Process, float]:
+def _stalled_s(processes: list[AgentProcess]) -> dict[AgentProcess, float]:
     """Ranks wait for each other, so none of them hangs while one validates or saves."""
-    groups = {p: p.rendezvous if (p.report.world_size or 1) > 1 else p.pid for p in processes}
+    groups = {p: p.rendezvous if p.is_distributed else p.pid for p in processes}
     least: dict[object, float] = {}
     for process, group in groups.items():
         if (stalled_s := process.current_progress().stalled_s) is not None:
             least[group] = min(stalled_s, least.get(group, stalled_s))
     return {process: least.get(group, 0.0) for process, group in groups.items()}
-
-
-def _urgency(judgement: Judgement) -> int:
-    return _URGENCY.index(judgement.state)

@@ -1,20 +1,19 @@
-"""All that the daemon knows, and its cycle."""
+"""The monitor's parts, and the loops that keep them current."""
 
 import asyncio
 import logging
 import time
 from typing import NoReturn
 
-from underrun.daemon import heap
-from underrun.daemon.captures import Captures
-from underrun.daemon.causes import Causes
-from underrun.daemon.episodes import Episodes
-from underrun.daemon.node import Node
-from underrun.daemon.registry import Registry
-from underrun.daemon.storage import Storage
-from underrun.daemon.tenants import Tenants
 from underrun.jobs import JobResolver
+from underrun.monitor.accounting import GpuAccounting
+from underrun.monitor.captures import Captures
+from underrun.monitor.causes import Causes
+from underrun.monitor.episodes import Episodes
+from underrun.monitor.node import NodeReadings
+from underrun.monitor.registry import Registry
 from underrun.monitor.settings import Settings
+from underrun.monitor.storage import Storage
 from underrun.records.snapshot import ProcessSnapshot, Snapshot
 
 log = logging.getLogger(__name__)
@@ -26,7 +25,9 @@ USAGE_PERIODS_S = (1.0, 5.0)
 """The bounds on how often a process's CPU and memory are read."""
 
 
-class State:
+class Monitor:
+    """All that is known of the node. `control.Control` answers questions about it."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.settings_error: str | None = None
@@ -35,20 +36,22 @@ class State:
         """Why the socket or the published agent is missing, and cannot be put back."""
         self.socket_is_bound = False
         self.listen = ""
+        """Where the program around it serves HTTP, if it does."""
+        self.stopping = asyncio.Event()
+        """Set to ask the program around it to leave `lifecycle.running`."""
         self.refusals = 0
         self.cycled_at: float | None = None
         """On the monotonic clock."""
         self.storage = Storage(settings.data_dir, settings.data_dir_timeout_s)
         self.registry = Registry()
         self.resolver = JobResolver(settings.socket.parent / "slurm")
-        self.node = Node(settings, self.registry)
-        self.tenants = Tenants(self.node, self.registry, self.resolver)
+        self.node = NodeReadings(lambda: self.settings, self.registry)
+        self.accounting = GpuAccounting(self.node, self.registry, self.resolver)
         self.captures = Captures(lambda: self.settings, self.node, self.storage)
         self.causes = Causes(lambda: self.settings, self.registry, self.storage)
         self.captures.listeners.append(self.causes.take_capture)
         self.episodes = Episodes(lambda: self.settings, self.captures, self.causes, self.storage)
         self._host_sampled_at = float("-inf")
-        self._noticed: set[int] = set()
 
     def configure(self, settings: Settings) -> None:
         self.settings, self.settings_error = settings, None
@@ -59,7 +62,7 @@ class State:
         while True:
             period_s = min(self.settings.sampling.interval_s, LONGEST_CYCLE_S)
             now = time.monotonic()
-            # A daemon that was itself held up knows nothing of that time.
+            # A monitor that was itself held up knows nothing of that time.
             elapsed_s = min(now - (self.cycled_at or now), period_s + LONGEST_CYCLE_S)
             try:
                 self._cycle(now, elapsed_s)
@@ -72,12 +75,12 @@ class State:
         """It may wait for an API server, and so stays out of the cycle."""
         while True:
             try:
-                await self.tenants.survey(time.monotonic())
+                await self.accounting.survey(time.monotonic())
             except Exception:
                 log.exception("A survey met a bug")
             await asyncio.sleep(LONGEST_CYCLE_S)
 
-    async def keep_house(self) -> NoReturn:
+    async def keep_pruning(self) -> NoReturn:
         """Applies retention, and between prunings checks that the disk still answers."""
         pruned_at, applied = float("-inf"), None
         while True:
@@ -86,25 +89,26 @@ class State:
             if now - pruned_at > period_s or retention != applied:
                 pruned_at, applied = now, retention
                 await self.storage.prune(retention)
-                heap.give_back()
             else:
                 await self.storage.measure_free_space()
             timeout_s = self.settings.data_dir_timeout_s
             await asyncio.sleep(min(DISK_PROBE_PERIOD_S, timeout_s / 2, period_s))
 
     def snapshot(self) -> Snapshot:
-        holders, registry, captures = self.tenants.holders, self.registry, self.captures
-        jobs = {job.id: job for on_gpu in holders.values() for job in on_gpu.values()}
-        jobs.update((job_id, local.job) for job_id, local in registry.jobs.items())
+        holders, registry, captures = self.accounting.holders, self.registry, self.captures
+        on_gpus = {job_id for held in holders.values() for job_id in held}
+        present = [
+            local for id_, local in registry.jobs.items() if local.processes or id_ in on_gpus
+        ]
         return Snapshot(
             sources=self.node.sources,
             driver_version=self.node.nvml.driver_version,
             paused=self.node.nvml.paused,
             gpus=self.node.nvml.gpus,
             host=self.node.host,
-            jobs=tuple(jobs.values()),
+            jobs=tuple(local.job for local in present),
             job_gpus=tuple((job_id, uuid) for uuid, held in holders.items() for job_id in held),
-            accounts=tuple(self.tenants.accounts.values()),
+            accounts=tuple(filter(None, (local.run.gpu_time for local in present))),
             processes=tuple(
                 ProcessSnapshot(job_id, rank, process.current_progress(), process.usage)
                 for job_id, local in registry.jobs.items()
@@ -122,11 +126,6 @@ class State:
             last_cycle_at=self.cycled_at and time.time() - (time.monotonic() - self.cycled_at),
         )
 
-    async def close(self) -> None:
-        await self.captures.close()
-        await self.resolver.close()
-        await self.storage.close()
-
     def _cycle(self, now: float, elapsed_s: float) -> None:
         rules = self.settings.triggers
         if now - self._host_sampled_at > self.settings.sampling.interval_s * 0.9:
@@ -138,14 +137,11 @@ class State:
         for process in list(self.registry.processes.values()):
             if not process.uploading:
                 process.silent_s += elapsed_s
-            if now - process.sampled_at > usage_period_s * 0.9:
-                self.node.sample_process(process, now, rules)
-                if process.usage is None:  # A child may keep its socket open.
-                    self.registry.remove(process)
-        self.tenants.update(elapsed_s)
-        for local in list(self.registry.jobs.values()):
-            self.episodes.review(local)
-        notices = dict(self.tenants.unregistered_and_low(rules.low_utilization))
-        for pid in notices.keys() - self._noticed:
-            log.warning("%s", notices[pid])
-        self._noticed = notices.keys() | (self._noticed & self.tenants.strangers.keys())
+            due = now - process.sampled_at > usage_period_s * 0.9
+            if due and not self.node.sample_process(process):  # A child may keep its socket open.
+                self.registry.remove(process)
+        self.accounting.update(elapsed_s, rules.low_utilization)
+        for local in self.registry.jobs.values():
+            if local.processes:
+                self.episodes.review(local)
+        self.registry.end_runs(now)

@@ -2,29 +2,31 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from underrun.daemon.registry import Process, Registry
+from underrun.monitor.process import AgentProcess
+from underrun.monitor.registry import Registry
 from underrun.monitor.settings import Settings
-from underrun.records.messages import Report
 from underrun.records.recording import GpuPoint, HostPoint, NodeContext, ProcessPoint
 from underrun.records.samples import GpuSample, HostSample, SourceState
 from underrun.sampling.host import HostSampler
 from underrun.sampling.supervisor import GpuSampler
-from underrun.triggers.table import Triggers
 
 POINTS = 300
 
 
-class Node:
-    def __init__(self, settings: Settings, registry: Registry) -> None:
-        sampling = settings.sampling
+class NodeReadings:
+    """Samples the GPUs, the host and registered processes."""
+
+    def __init__(self, settings: Callable[[], Settings], registry: Registry) -> None:
+        sampling = settings().sampling
         self.nvml = GpuSampler(sampling.interval_s, sampling.timeout_s, self._on_gpu_sample)
         self.host: HostSample | None = None
         self.host_state = SourceState()
         self.gpu_history: dict[str, deque[GpuPoint]] = {}
-        self._registry = registry
+        self._settings, self._registry = settings, registry
         self._host_sampler = HostSampler()
         self._host_history: deque[HostPoint] = deque(maxlen=POINTS)
         self._devices: dict[str, GpuSample] = {}
@@ -39,50 +41,56 @@ class Node:
     def gpu(self, uuid: str) -> GpuSample | None:
         return self._devices.get(uuid) if self.nvml.gpus else None
 
+    def gpus_of(self, process: AgentProcess) -> list[GpuSample]:
+        return [gpu for uuid in process.gpus if (gpu := self.gpu(uuid))]
+
     def find_gpu(self, name: str) -> set[str]:
         """The UUIDs that an index or a UUID stands for, MIG instances included."""
         return {
             uuid
             for uuid, gpu in self._devices.items()
-            if name == str(gpu.index) or _bare(name) in (_bare(uuid), _bare(gpu.uuid))
+            if name == str(gpu.index)
+            or _normalized(name) in (_normalized(uuid), _normalized(gpu.uuid))
         }
 
     def sample_host(self) -> None:
         host = self.host = self._host_sampler.sample()
-        now = time.time()
+        now, before = time.time(), self.host_state
         if host == HostSample():
             error = "The host's readings failed. Check that /proc is mounted and readable."
-            state = self.host_state
-            self.host_state = SourceState(error, state.last_success_at, state.failures + 1)
+            self.host_state = replace(before, error=error, failures=before.failures + 1)
         else:
-            self.host_state = SourceState(None, now, self.host_state.failures)
+            self.host_state = replace(before, error=None, last_success_at=now)
         point = HostPoint(now, host.cpu_utilization_ratio, host.memory_available_bytes)
         self._host_history.append(point)
 
-    def sample_process(self, process: Process, now: float, rules: Triggers) -> None:
-        process.sampled_at = now
+    def sample_process(self, process: AgentProcess) -> bool:
+        """Returns whether it is still alive."""
+        now = process.sampled_at = time.monotonic()
         process.usage = process.sampler.sample(self._registry.processes)
         allocated, headroom = process.progress.gpu_allocated_bytes, None
-        free = [gpu.memory_free_bytes for uuid in process.gpus if (gpu := self.gpu(uuid))]
+        free = [gpu.memory_free_bytes for gpu in self.gpus_of(process)]
         if allocated is not None and free and None not in free:
             spare = (process.progress.gpu_reserved_bytes or allocated) - allocated
             headroom = spare + sum(filter(None, free))
         process.points.append(ProcessPoint(time.time(), process.usage, allocated, headroom))
-        process.watch.observe_memory(now, process.pid, process.points[-1], rules)
+        process.watch.observe_memory(
+            now, process.pid, process.points[-1], self._settings().triggers
+        )
+        return process.usage is not None
 
-    def match_gpus(self, process: Process, report: Report) -> None:
-        """NVML's list outranks the claim, which weeds out stray contexts and crosses namespaces."""
+    def match_gpus(self, process: AgentProcess) -> None:
+        """Prefers NVML's list. The agent's drops stray contexts, and stands in for hidden pids."""
         if self.nvml.gpus:
-            named = {_bare(uuid) for uuid in report.gpus}
-            claimed = {uuid for uuid in self._devices if _bare(uuid) in named}
+            named = {_normalized(uuid) for uuid in process.report.gpus}
+            claimed = {uuid for uuid in self._devices if _normalized(uuid) in named}
             listed = self._listed.get(process.pid, set())
             process.gpus = tuple(sorted(listed & claimed or listed or claimed))
 
-    def utilization_since_last_report(self, process: Process) -> float | str | None:
+    def utilization_since_last_report(self, process: AgentProcess) -> float | str | None:
         """The mean of its GPUs, or why that is unknown, or `None` if there is no new reading."""
-        then, process.busy_then = process.busy_then, None
-        gpus = [gpu for uuid in process.gpus if (gpu := self.gpu(uuid))]
-        if not gpus:
+        then, process.gpu_counters = process.gpu_counters, None
+        if not (gpus := self.gpus_of(process)):
             return self.nvml.state.error or "the process uses no GPU"
         for gpu in gpus:
             if gpu.utilization_ratio is None:
@@ -90,13 +98,13 @@ class Node:
                 return gpu.error or f"GPU {gpu.index} {absent} no utilization"
         busy_s = sum(gpu.busy_seconds or 0.0 for gpu in gpus)
         observed_s = sum(gpu.observed_seconds or 0.0 for gpu in gpus)
-        process.busy_then = busy_s, observed_s
+        process.gpu_counters = busy_s, observed_s
         if then is None or observed_s <= then[1]:
             return None
         return min(max((busy_s - then[0]) / (observed_s - then[1]), 0.0), 1.0)
 
-    def context(self, processes: list[Process]) -> NodeContext:
-        gpus = {gpu.uuid: gpu for p in processes for uuid in p.gpus if (gpu := self.gpu(uuid))}
+    def context(self, processes: list[AgentProcess]) -> NodeContext:
+        gpus = {gpu.uuid: gpu for process in processes for gpu in self.gpus_of(process)}
         pids = {process.pid for process in processes}
         return NodeContext(
             gpus=tuple(only_processes(gpu, pids) for gpu in gpus.values()),
@@ -104,6 +112,7 @@ class Node:
             gpu_history={uuid: tuple(self.gpu_history.get(uuid, ())) for uuid in gpus},
             host_history=tuple(self._host_history),
             process_history={process.pid: tuple(process.points) for process in processes},
+            silent={process.pid: process.why_silent() for process in processes if process.silent},
         )
 
     def _on_gpu_sample(self) -> None:
@@ -127,6 +136,6 @@ def only_processes(gpu: GpuSample, pids: set[int]) -> GpuSample:
     return replace(gpu, processes=tuple(p for p in gpu.processes if p.pid in pids))
 
 
-def _bare(uuid: str) -> str:
-    """torch leaves the prefix out."""
+def _normalized(uuid: str) -> str:
+    """Without its prefix, which torch leaves out."""
     return uuid.lower().removeprefix("gpu-").removeprefix("mig-")

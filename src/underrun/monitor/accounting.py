@@ -1,0 +1,120 @@
+"""Who holds each GPU, registered or not, and the GPU time that each job has used and wasted."""
+
+import contextlib
+import logging
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from underrun.errors import UnderrunError
+from underrun.jobs import JobResolver, owner_of
+from underrun.monitor.node import NodeReadings
+from underrun.monitor.registry import LocalJob, Registry
+from underrun.records.jobs import Job
+from underrun.records.samples import GpuSample
+from underrun.records.snapshot import JobAccount
+from underrun.text import duration
+from underrun.triggers.low_utilization import LowUtilizationTrigger
+
+log = logging.getLogger(__name__)
+
+SURVEY_PERIOD_S = 10.0
+
+
+class GpuAccounting:
+    """Finds the jobs on each GPU, and charges its time to their runs."""
+
+    def __init__(self, node: NodeReadings, registry: Registry, resolver: JobResolver) -> None:
+        self.holders: dict[str, dict[str, Job]] = {}
+        """By the GPU's UUID, then by the job's id."""
+        self.unregistered: dict[int, Job] = {}
+        """The jobs of the processes that NVML lists and that have no agent."""
+        self.notices: list[tuple[int, str]] = []
+        """A pid on each GPU that stays low with no agent on it, and what to say of it."""
+        self._node, self._registry, self._resolver = node, registry, resolver
+        self._allocations: list[tuple[Job, int | str]] = []
+        self._surveyed: set[int | str] = set()
+        self._surveyed_at = float("-inf")
+        self._logged: set[int] = set()
+
+    async def survey(self, now: float) -> None:
+        """Asks the kernel and the schedulers, for a new process or GPU, or after a while."""
+        gpus = self._node.nvml.gpus
+        pids = {p.pid for gpu in gpus for p in gpu.processes or ()} - set(self._registry.processes)
+        present: set[int | str] = {*pids, *(gpu.uuid for gpu in gpus)}
+        if present <= self._surveyed and now - self._surveyed_at <= SURVEY_PERIOD_S:
+            return
+        self._surveyed, self._surveyed_at = present, now
+        unregistered = {}
+        for pid in pids:
+            with contextlib.suppress(UnderrunError):  # It has exited, or /proc hides it.
+                unregistered[pid] = await self._resolver.resolve(owner_of(pid), {})
+        self.unregistered = unregistered
+        self._allocations = await self._resolver.allocations(gpus)
+        for process in list(self._registry.processes.values()):
+            if process.job.kind == "kubernetes" and process.job.workload is None:
+                job = await self._resolver.resolve(process.peer, {})
+                if job != process.job:
+                    self._registry.move(process, job)
+
+    def update(self, elapsed_s: float, rule: LowUtilizationTrigger) -> None:
+        self.holders, gpus = self._find_holders(), self._node.nvml.gpus
+        if gpus:  # Else nobody is known to have left.
+            for local in self._registry.jobs.values():
+                local.holds_gpu = False
+        for gpu in gpus:
+            for job in (jobs := self.holders.get(gpu.uuid, {})).values():
+                _charge(self._registry.see(job), gpu, elapsed_s / len(jobs))
+        watched = {uuid for process in self._registry.processes.values() for uuid in process.gpus}
+        unwatched = (gpu for gpu in gpus if rule.enabled and gpu.uuid not in watched)
+        self.notices = [notice for gpu in unwatched if (notice := self._notice_if_low(gpu, rule))]
+        for pid, text in self.notices:
+            if pid not in self._logged:
+                log.warning("%s", text)
+        self._logged = {pid for pid, _ in self.notices} | (self._logged & set(self.unregistered))
+
+    def _notice_if_low(self, gpu: GpuSample, rule: LowUtilizationTrigger) -> tuple[int, str] | None:
+        if not gpu.processes:
+            return None
+        pid, history = gpu.processes[0].pid, self._node.gpu_history[gpu.uuid]
+        since = history[-1].at - rule.for_s
+        ratios = [point.utilization_ratio for point in history if point.at >= since]
+        full = history[0].at <= since or len(history) == history.maxlen
+        mean = sum(filter(None, ratios)) / len(ratios)
+        if not full or None in ratios or mean >= rule.below:
+            return None
+        return pid, (
+            f"GPU {gpu.index} has averaged {mean:.0%} for {duration(rule.for_s)} under process "
+            f"{pid}, which is not registered. Start it with `underrun run --`, or see "
+            f"`underrun doctor --pid {pid}`."
+        )
+
+    def _find_holders(self) -> dict[str, dict[str, Job]]:
+        node, registered = self._node, self._registry.processes
+        holdings = [(p.job, uuid) for p in registered.values() for uuid in p.gpus]
+        by_minor = {gpu.minor_number: gpu.uuid for gpu in node.nvml.gpus}
+        for job, device in self._allocations:
+            holdings.append((job, device if isinstance(device, str) else by_minor.get(device, "")))
+        for gpu in node.nvml.gpus:
+            pids = (listed.pid for listed in gpu.processes or () if listed.pid not in registered)
+            holdings += [(self.unregistered[p], gpu.uuid) for p in pids if p in self.unregistered]
+        holders: defaultdict[str, dict[str, Job]] = defaultdict(dict)
+        for job, uuid in holdings:
+            if held := node.gpu(uuid):
+                holders[held.uuid].setdefault(job.id, job)
+        return dict(holders)
+
+
+def _charge(local: LocalJob, gpu: GpuSample, held_s: float) -> None:
+    account = local.run.gpu_time or JobAccount(local.run.job.id)
+    idle_s, by_cause = account.idle_gpu_seconds, account.idle_by_cause_gpu_seconds
+    if gpu.utilization_ratio is not None:
+        wasted_s = held_s * (1 - gpu.utilization_ratio)
+        idle_s = (idle_s or 0.0) + wasted_s
+        # In a container, NVML may list none of the processes that are there.
+        uses_it = any(gpu.uuid in process.gpus for process in local.processes)
+        unused = gpu.processes == () and not gpu.utilization_ratio and not uses_it
+        if cause := "unused" if unused else local.run.cause:
+            by_cause = {**by_cause, cause: by_cause.get(cause, 0.0) + wasted_s}
+    account = JobAccount(account.job_id, account.allocated_gpu_seconds + held_s, idle_s, by_cause)
+    local.run, local.holds_gpu = replace(local.run, gpu_time=account), True

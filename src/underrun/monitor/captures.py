@@ -1,0 +1,239 @@
+"""A capture's life: ask the agents, collect the evidence, have it analysed, store the verdict."""
+
+import asyncio
+import gzip
+import logging
+import secrets
+import socket
+import time
+from collections import Counter
+from collections.abc import AsyncIterable, Callable
+
+import msgspec
+from msgspec.structs import replace
+
+from underrun import tasks
+from underrun.errors import UnderrunError
+from underrun.monitor import pyspy
+from underrun.monitor.capture_request import CapturePlan, capture_request
+from underrun.monitor.children import run_task
+from underrun.monitor.node import NodeReadings
+from underrun.monitor.process import AgentProcess, Delivery
+from underrun.monitor.registry import LocalJob
+from underrun.monitor.settings import Settings
+from underrun.monitor.storage import Storage
+from underrun.protocol import MAX_CAPTURE_S, Message
+from underrun.records.captures import ANALYSIS_FILE, CONTEXT_FILE, Capture, CapturedProcess, Verdict
+from underrun.records.cluster import JOINING_FILE
+from underrun.records.jobs import whole_job
+from underrun.records.messages import Captured
+from underrun.text import duration, printable
+
+log = logging.getLogger(__name__)
+
+ANALYSES_AT_ONCE = 2
+ANALYSIS_TIMEOUT_S = 300.0
+MAX_STEP_TIMEOUTS = 12
+"""An agent may wait this many times for a step, over its attempts, before it must deliver."""
+MAX_CAPTURES_IN_A_RUN = 1000
+"""A run forgets the ids of older ones."""
+
+
+class Captures:
+    """Takes captures, at most one of each job at a time, and counts their outcomes."""
+
+    def __init__(self, settings: Callable[[], Settings], node: NodeReadings, storage: Storage):
+        self.done: Counter[str] = Counter()
+        self.failed: Counter[str] = Counter()
+        self.verdicts: Counter[str] = Counter()
+        self.pause_s = 0.0
+        self.under_way: dict[str, asyncio.Task[Capture]] = {}
+        self.listeners: list[Callable[[Capture], None]] = []
+        """Told of each capture as it ends."""
+        self._settings, self._node, self._storage = settings, node, storage
+        self._slots = {"analyse": asyncio.Semaphore(ANALYSES_AT_ONCE), "join": asyncio.Semaphore()}
+
+    def start(
+        self, local: LocalJob, plan: CapturePlan, only: list[AgentProcess] | None = None
+    ) -> str:
+        """Of the job's processes, or `only` of some. Returns the capture's id, for `wait`."""
+        if local.capturing:
+            raise UnderrunError(
+                f"Job {local.job.id} is being captured already. Try again in a moment, "
+                f"or see `underrun show {local.capturing}`."
+            )
+        self._storage.thread.refuse_if_hung()
+        processes, now = list(only or local.processes), time.time()
+        capture = Capture(
+            id=_new_id(local, now),
+            trigger=plan.trigger,
+            state="recording",
+            reason=plan.reason,
+            created_at=now,
+            job=whole_job([process.job for process in processes]),
+            pids=tuple(process.pid for process in processes),
+            node=socket.gethostname(),
+        )
+        reason = printable(plan.reason)
+        log.info("Capture %s of job %s (%s): %s", capture.id, capture.job.id, plan.trigger, reason)
+        local.capturing = capture.id
+        self.under_way[capture.id] = asyncio.create_task(self._run(capture, local, processes, plan))
+        return capture.id
+
+    def wait(self, capture_id: str) -> "asyncio.Future[Capture]":
+        """For a capture that is under way. It goes on if the waiter gives up."""
+        return asyncio.shield(self.under_way[capture_id])
+
+    async def join(
+        self, own: Capture, local: LocalJob | None, body: AsyncIterable[bytes]
+    ) -> Capture:
+        """A new capture of the whole job, from this node's `own` and a `JoinRequest` in chunks."""
+        now = time.time()
+        capture = replace(own, id=_new_id(local, now), state="recording", created_at=now)
+        capture = replace(capture, verdict=None, processes=(), nodes=())
+        try:
+            await self._storage.save(capture)
+            # Straight to the disk, as a large job's summaries would not fit in this process.
+            await self._storage.write(capture.id, JOINING_FILE, body)
+            capture = msgspec.json.decode(await self._in_child("join", capture), type=Capture)
+            await self._storage.save(capture)
+        except UnderrunError as error:
+            return self._fail(capture, f"Joining the nodes' captures failed: {error}")
+        return capture
+
+    async def close(self) -> None:
+        """The store marks what was under way as failed when it is next opened."""
+        await tasks.cancel(self.under_way.values())
+
+    async def _run(
+        self, capture: Capture, local: LocalJob, processes: list[AgentProcess], plan: CapturePlan
+    ) -> Capture:
+        try:
+            await self._storage.save(capture)
+            capture = replace(capture, processes=await self._record(capture.id, processes, plan))
+            if not any(process.files for process in capture.processes):
+                notes = dict.fromkeys(filter(None, (p.note for p in capture.processes)))
+                raise UnderrunError(f"Nothing was recorded: {'; '.join(notes)}.")
+            await self._storage.save(capture)
+            verdict = await self._analyse(capture)
+            await self._storage.save(capture := replace(capture, state="done", verdict=verdict))
+        except Exception as error:
+            if not isinstance(error, UnderrunError):
+                log.exception("Capture %s met a bug", capture.id)
+            capture = self._fail(capture, str(error))
+        await self._storage.prune(self._settings().retention)
+        local.capturing = None
+        del self.under_way[capture.id]
+        self._announce(capture)
+        return capture
+
+    async def _record(
+        self, capture_id: str, processes: list[AgentProcess], plan: CapturePlan
+    ) -> tuple[CapturedProcess, ...]:
+        request = capture_request(processes, plan, self._settings().capture.steps)
+        request["id"] = capture_id
+        rates = [rate for process in processes if (rate := process.watch.step_rate.baseline)]
+        results = await asyncio.gather(*(self._collect(process, request) for process in processes))
+        for process in processes:
+            self._node.sample_process(process)
+        context = replace(
+            self._node.context(processes),
+            window_s=plan.evidence.window_s if plan.evidence else None,
+            growth=plan.evidence.growth if plan.evidence else None,
+            baseline_step_s=1 / max(rates) if rates else None,
+        )
+        data = gzip.compress(msgspec.json.encode(context), 3)
+        await self._storage.change(lambda store: store.write(capture_id, CONTEXT_FILE, data))
+        return tuple(results)
+
+    async def _collect(self, process: AgentProcess, request: Message) -> CapturedProcess:
+        delivery = process.delivery = Delivery(request["id"])
+        try:
+            result = await self._await_delivery(process, delivery, request)
+        finally:
+            process.delivery = None
+        record = CapturedProcess(process.pid, process.report.rank, process.gpus, delivery.files)
+        if isinstance(result, str):
+            return replace(record, note=result)
+        notes, agreed = [result.note and printable(result.note)], request["start_step"]
+        if agreed and (late := (result.first_step or 0) - agreed) > 0:
+            notes.append(f"began {late} steps after the one agreed, {agreed}")
+        return replace(
+            record,
+            first_step=result.first_step,
+            steps=result.steps if "trace" in delivery.files else 0,
+            pause_s=result.pause_s,
+            note="; ".join(filter(None, notes)) or None,
+        )
+
+    async def _await_delivery(
+        self, process: AgentProcess, delivery: Delivery, request: Message
+    ) -> Captured | str:
+        if process.gone:
+            return process.why_gone()
+        process.stream.send(request)
+        step_timeout_s = request["patience_s"]
+        limit_s = MAX_STEP_TIMEOUTS * step_timeout_s + MAX_CAPTURE_S
+        deadline = time.monotonic() + limit_s
+        while not delivery.result.done():
+            if process.silent and (not request["steps"] or process.silent_s > step_timeout_s):
+                return await self._dump_stacks(process, delivery)
+            if time.monotonic() > deadline:
+                return f"process {process.pid} delivered nothing in {duration(limit_s)}"
+            await asyncio.wait([delivery.result], timeout=1)
+        return delivery.result.result()
+
+    async def _dump_stacks(self, process: AgentProcess, delivery: Delivery) -> str:
+        name = process.file_name("recording")
+        if not self._node.sample_process(process):
+            return process.why_gone()
+        try:
+            data = await pyspy.record(process.pid, process.report.rank, process.progress.steps)
+            if not self._node.sample_process(process):  # Its pid may be somebody else's by now.
+                return process.why_gone()
+            await self._storage.change(lambda store: store.write(delivery.capture_id, name, data))
+        except UnderrunError as error:
+            return f"{process.why_silent()}; {error}"
+        delivery.files["recording"] = name
+        return f"{process.why_silent()}; its stacks are from py-spy"
+
+    async def _analyse(self, capture: Capture) -> Verdict:
+        try:
+            verdict, _, analysis = (await self._in_child("analyse", capture)).partition(b"\n")
+        except UnderrunError as error:
+            kept = f"`underrun export {capture.id} DIR` gives the evidence"
+            raise UnderrunError(f"The analysis failed ({kept}): {error}") from error
+        await self._storage.change(lambda store: store.write(capture.id, ANALYSIS_FILE, analysis))
+        return msgspec.json.decode(verdict, type=Verdict)
+
+    async def _in_child(self, task: str, capture: Capture) -> bytes:
+        directory = await self._storage.do(lambda store: store.directory(capture.id))
+        async with self._slots[task]:
+            child = run_task(task, capture, directory, ANALYSIS_TIMEOUT_S)
+            return await self._storage.thread.unless_hung(child)
+
+    def _fail(self, capture: Capture, reason: str) -> Capture:
+        failed = replace(capture, state="failed", reason=reason, verdict=None)
+        self._storage.change_later(lambda store: store.save(failed))
+        return failed
+
+    def _announce(self, capture: Capture) -> None:
+        self.pause_s += sum(process.pause_s or 0.0 for process in capture.processes)
+        if verdict := capture.verdict:
+            self.done[capture.trigger] += 1
+            self.verdicts[verdict.cause] += 1
+            log.info("Capture %s: %s. %s", capture.id, verdict.cause, printable(verdict.summary))
+        else:
+            self.failed[capture.trigger] += 1
+            log.warning("Capture %s failed: %s", capture.id, printable(capture.reason))
+        for listener in self.listeners:
+            listener(capture)
+
+
+def _new_id(local: LocalJob | None, now: float) -> str:
+    """For a capture of that job, whose run lists it."""
+    capture_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{secrets.token_hex(3)}"
+    if local:
+        ids = (*local.run.captures, capture_id)
+        local.run = replace(local.run, captures=ids[-MAX_CAPTURES_IN_A_RUN:])
+    return capture_id
