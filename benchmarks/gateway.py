@@ -36,7 +36,7 @@ from support import wait_until  # noqa: E402
 from underrun.analysis import analyze, combine, without_timelines  # noqa: E402
 from underrun.records.analysis import Analysis  # noqa: E402
 from underrun.records.captures import ANALYSIS_FILE, Capture  # noqa: E402
-from underrun.records.cluster import Share, Summary  # noqa: E402
+from underrun.records.cluster import NodeJob, NodeSummary  # noqa: E402
 
 GPUS = 8
 REACH_TARGET_S, SCRAPE_TARGET_S, MEMORY_TARGET_MIB = 5.0, 0.05, 64
@@ -107,7 +107,7 @@ def make_summaries(daemon, count):
     for node in range(1, count + 1):
         ranks = [replace(trace, rank=rank, history=history) for rank in ranks_of(node)]
         processes = tuple(replace(capture.processes[0], rank=rank) for rank in ranks_of(node))
-        summary = Summary(replace(capture, processes=processes), combine(ranks))
+        summary = NodeSummary(replace(capture, processes=processes), combine(ranks))
         summaries[node] = gzip.compress(msgspec.json.encode(summary), 3)
     return summaries
 
@@ -205,7 +205,7 @@ def main():
         step = daemon.processes()[0]["steps"]
 
         def share(node):
-            return Share(job_id, f"node{node}", ranks_of(node), start_step=step, step_s=STEP_S)
+            return NodeJob(job_id, f"node{node}", ranks_of(node), start_step=step, step_s=STEP_S)
 
         fleet = Fleet(count, share, summaries, "")
         met = reach(directory, daemon, fleet, job_id)

@@ -141,7 +141,7 @@ def test_any_body_is_refused_or_each_alert_is_accounted_for(items):
         notification = msgspec.json.decode(json.dumps({"alerts": items}), type=alerts.Notification)
     except ValueError:
         return
-    aimed, passed = notification.sort()
+    aimed, passed = notification.by_target()
     assert len(passed) + sum(map(len, aimed.values())) == len(items)
     for target, some in aimed.items():
         assert target.job or target.gpu, "an empty target would match every job"

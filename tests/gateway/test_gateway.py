@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import free_port
 
 from underrun.gateway.steps import agree
-from underrun.records.cluster import Share
+from underrun.records.cluster import NodeJob
 from underrun.settings import hosts
 from underrun.settings.gateway import Daemons, GatewaySettings
 from underrun.settings.loader import all_keys
@@ -128,7 +128,7 @@ def test_any_host_list_gives_plain_addresses_or_is_explained(text):
 
 def test_the_agreed_step_allows_for_the_delay_unless_ranks_count_apart():
     def shares(*steps, step_s=0.1):
-        return [Share("job", "node", start_step=step, step_s=step_s) for step in steps]
+        return [NodeJob("job", "node", start_step=step, step_s=step_s) for step in steps]
 
     assert agree(shares(100, 104, None), late_s=3) == [134, 134, None]
     assert agree(shares(10, 11, step_s=60), late_s=3) == [12, 12]
@@ -139,8 +139,8 @@ def test_the_agreed_step_allows_for_the_delay_unless_ranks_count_apart():
 @settings(derandomize=True, deadline=None)
 @given(st.none() | st.integers(), st.none() | st.floats(), st.floats(0, 100))
 def test_no_node_makes_the_others_wait_long(start_step, step_s, late_s):
-    healthy = [Share("job", "node", start_step=step, step_s=0.1) for step in (100, 104)]
-    odd = Share("job", "odd", start_step=start_step, step_s=step_s)
+    healthy = [NodeJob("job", "node", start_step=step, step_s=0.1) for step in (100, 104)]
+    odd = NodeJob("job", "odd", start_step=start_step, step_s=step_s)
     one, other, own = agree([*healthy, odd], late_s)
     assert one == other and 104 <= one <= 101 + (late_s + 30) / 0.1
     assert own in (None, one)

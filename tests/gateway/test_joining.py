@@ -8,7 +8,7 @@ import pytest
 from underrun.monitor.join import join
 from underrun.records.analysis import TraceAnalysis
 from underrun.records.captures import Capture, CapturedNode, Verdict
-from underrun.records.cluster import Joining, Summary
+from underrun.records.cluster import JoinRequest, NodeSummary
 from underrun.records.history import Hang, History
 from underrun.records.jobs import Job
 from underrun.report.captures import describe_nodes
@@ -30,8 +30,8 @@ def joined(hang, failed_ranks, world_size):
         CapturedNode("http://gpu0", "gpu0", (0,), "part-0"),
         CapturedNode("http://gpu1", "<gpu1>", failed_ranks, "part-1", "its capture failed"),
     )
-    summary = gzip.compress(msgspec.json.encode(Summary(capture, analysis)))
-    return join(capture, Joining(None, nodes, {"http://gpu0": summary}))
+    summary = gzip.compress(msgspec.json.encode(NodeSummary(capture, analysis)))
+    return join(capture, JoinRequest(None, nodes, {"http://gpu0": summary}))
 
 
 @pytest.mark.parametrize(

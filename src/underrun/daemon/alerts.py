@@ -4,7 +4,7 @@ from underrun.monitor.capture_request import CapturePlan
 from underrun.monitor.core import Monitor
 from underrun.monitor.registry import LocalJob
 from underrun.records.captures import Capture
-from underrun.records.cluster import Alarm
+from underrun.records.cluster import JobAlerts
 
 STATE_FILE = "alerts.json"
 MAX_REMEMBERED = 4096
@@ -22,7 +22,7 @@ class Alerts:
         if_lost = "Alerts that still fire may capture again"
         monitor.storage.restore(STATE_FILE, dict[str, str], self._captured.update, if_lost)
 
-    def why_blocked(self, local: LocalJob, alarm: Alarm) -> str | None:
+    def why_blocked(self, local: LocalJob, alarm: JobAlerts) -> str | None:
         """Why the job may not be captured for these alerts now."""
         names = _names(local, alarm)
         for name in self._captured.keys() & names:
@@ -36,7 +36,7 @@ class Alerts:
         end = f" {local.job.id}"
         return {n.removesuffix(end): id_ for n, id_ in self._captured.items() if n.endswith(end)}
 
-    def capture(self, local: LocalJob, alarm: Alarm, plan: CapturePlan) -> str:
+    def capture(self, local: LocalJob, alarm: JobAlerts, plan: CapturePlan) -> str:
         """Ask `why_blocked` first."""
         capture_id = self._monitor.episodes.capture(local, plan)
         for name in _names(local, alarm):
@@ -54,5 +54,5 @@ class Alerts:
         self._monitor.storage.save_state(STATE_FILE, done)
 
 
-def _names(local: LocalJob, alarm: Alarm) -> list[str]:
+def _names(local: LocalJob, alarm: JobAlerts) -> list[str]:
     return [f"{key} {local.job.id}" for key in alarm.keys]

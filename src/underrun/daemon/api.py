@@ -83,9 +83,9 @@ class ApiRoutes:
             return json_response(await self._control.take_captures(wanted.target, wanted.options))
 
     async def _alert(self, request: web.Request) -> web.Response:
-        aimed, outcomes = (await read_json(request, alerts.Notification)).sort()
+        by_target, outcomes = (await read_json(request, alerts.Notification)).by_target()
         by_job: dict[str, list[alerts.Alert]] = defaultdict(list)
-        for target, some in aimed.items():
+        for target, some in by_target.items():
             matches = self._control.select(target)
             for _, processes in matches:
                 by_job[processes[0].job.id] += some

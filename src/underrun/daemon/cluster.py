@@ -19,7 +19,15 @@ from underrun.monitor.control import Control
 from underrun.monitor.core import Monitor
 from underrun.monitor.registry import LocalJob
 from underrun.records.captures import ANALYSIS_FILE, Capture, Verdict
-from underrun.records.cluster import POLL_S, Alarm, Conclusion, Order, Share, Survey, reason_for
+from underrun.records.cluster import (
+    POLL_S,
+    JobAlerts,
+    JobCause,
+    JobQuery,
+    NodeJob,
+    NodeRequest,
+    reason_for,
+)
 from underrun.records.messages import CaptureOptions, Target
 from underrun.text import counted
 from underrun.web.server import Refusal, json_response, read_chunks, read_json
@@ -60,18 +68,18 @@ class ClusterRoutes:
         ]
 
     async def _survey(self, request: web.Request) -> web.Response:
-        survey = await read_json(request, Survey)
+        survey = await read_json(request, JobQuery)
         found = self._control.select(Target(job=survey.job_id))
         return json_response([self._share(local, survey) for local, _ in found])
 
-    def _share(self, local: LocalJob, survey: Survey) -> Share:
+    def _share(self, local: LocalJob, survey: JobQuery) -> NodeJob:
         processes, step_s = local.processes, _step_s(local)
         names = {uuid for process in processes for uuid in process.gpus}
         for process in processes:
             for gpu in self._monitor.node.gpus_of(process):
                 names |= {gpu.uuid, str(gpu.index)}
         aligned = step_s > 0 and all(process.is_distributed for process in processes)
-        return Share(
+        return NodeJob(
             job_id=local.job.id,
             node=socket.gethostname(),
             ranks=tuple(sorted(p.report.rank for p in processes if p.report.rank is not None)),
@@ -82,13 +90,13 @@ class ClusterRoutes:
             step_s=step_s if aligned else None,
         )
 
-    def _why_blocked(self, local: LocalJob, alarm: Alarm | None) -> str | None:
+    def _why_blocked(self, local: LocalJob, alarm: JobAlerts | None) -> str | None:
         if alarm:
             return self._alerts.why_blocked(local, alarm)
         return local.capturing and f"capture {local.capturing} is under way"
 
     async def _order(self, request: web.Request) -> web.Response:
-        order = await read_json(request, Order)
+        order = await read_json(request, NodeRequest)
         if not (local := self._monitor.registry.with_agent(order.job_id)):
             raise Refusal(404, "the job has left it")
         if held := self._why_blocked(local, order.alarm):
@@ -130,7 +138,7 @@ class ClusterRoutes:
         return json_response(capture)
 
     async def _conclude(self, request: web.Request) -> web.Response:
-        conclusion = await read_json(request, Conclusion)
+        conclusion = await read_json(request, JobCause)
         if local := self._monitor.registry.with_agent(conclusion.job_id):
             self._monitor.causes.take_verdict(local, conclusion.cause)
         return web.Response(status=204)
@@ -149,7 +157,7 @@ def _within_reach(options: CaptureOptions, local: LocalJob) -> CaptureOptions:
 
 
 def _summarize(capture: Capture, path: Path) -> bytes:
-    """A gzipped `Summary`. Fields are passed on undecoded, which costs the daemon no memory."""
+    """A gzipped `NodeSummary`. Fields are passed on undecoded, which costs the daemon no memory."""
     try:
         whole = stored.decode(path.name, path, msgspec.Raw)
         with stored.explained(path.name):

@@ -11,7 +11,7 @@ from urllib.parse import urlencode, urlsplit
 
 import msgspec
 
-from underrun.gateway.http_client import Failure, Link
+from underrun.gateway.http_client import Failure, HttpClient
 from underrun.records.messages import Target
 from underrun.settings.gateway import GatewaySettings
 from underrun.web import tls
@@ -26,41 +26,51 @@ LOOKBACK = "1h"
 """A node that has died is no longer scraped, and is the one that a verdict most needs to name."""
 
 
-class _Identity(msgspec.Struct, frozen=True):
+class _Labels(msgspec.Struct, frozen=True):
+    """The two by which Prometheus ties a series to its target."""
+
     job: str = ""
     instance: str = ""
 
 
 class _Series(msgspec.Struct):
-    metric: _Identity
+    """A result of a query."""
+
+    metric: _Labels
 
 
 class _Scraped(msgspec.Struct, rename="camel"):
-    labels: _Identity
+    """One of Prometheus' targets."""
+
+    labels: _Labels
     scrape_url: str
 
 
-class _Data(msgspec.Struct, rename="camel"):
+class _Lists(msgspec.Struct, rename="camel"):
+    """The `data` of Prometheus' answers."""
+
     result: tuple[_Series, ...] = ()
     active_targets: tuple[_Scraped, ...] = ()
 
 
-class _Answer(msgspec.Struct):
-    data: _Data
+class _Response(msgspec.Struct):
+    """The envelope of each answer."""
+
+    data: _Lists
 
 
-def link_to_prometheus(settings: GatewaySettings) -> Link:
+def client_for_prometheus(settings: GatewaySettings) -> HttpClient:
     prometheus = settings.prometheus
     context = tls.for_client(prometheus.ca_file)
-    return Link(prometheus.token_file, context, TIMEOUT_S, MAX_ANSWER_BYTES)
+    return HttpClient(prometheus.token_file, context, TIMEOUT_S, MAX_ANSWER_BYTES)
 
 
 class Directory:
-    """Serves one request, during which it reads the list of targets once."""
+    """Finds daemons for one request, during which it reads the list of targets once."""
 
-    def __init__(self, settings: GatewaySettings, link: Link) -> None:
-        self._settings, self._link = settings, link
-        self._targets: dict[_Identity, str] | None = None
+    def __init__(self, settings: GatewaySettings, client: HttpClient) -> None:
+        self._settings, self._client = settings, client
+        self._targets: dict[_Labels, str] | None = None
         self._reading = asyncio.Lock()
         self._down: Failure | None = None
 
@@ -75,7 +85,7 @@ class Directory:
                 log.warning("Prometheus: %s", failure)
                 self._down = failure
         if self._down and not daemons.hosts:
-            raise Refusal(503, f"Prometheus: {self._down}. Check prometheus.url.")
+            raise Refusal(503, f"Check prometheus.url. Prometheus: {self._down}")
         return self._listed.get(instance, ())
 
     @cached_property
@@ -99,10 +109,10 @@ class Directory:
         parts = urlsplit(scrape_url)
         return f"{'https' if self._settings.daemons.use_tls else parts.scheme}://{parts.netloc}"
 
-    async def _get(self, route: str, **parameters: str) -> _Data:
+    async def _get(self, route: str, **parameters: str) -> _Lists:
         base = (self._settings.prometheus.url or "").rstrip("/")
-        answer = await self._link.ask(f"{base}/api/v1/{route}?{urlencode(parameters)}", _Answer)
-        return answer.data
+        url = f"{base}/api/v1/{route}?{urlencode(parameters)}"
+        return (await self._client.ask(url, _Response)).data
 
 
 def query(target: Target, **labels: str | None) -> str:

@@ -24,24 +24,20 @@ T = TypeVar("T")
 
 MAX_ANSWER_BYTES = 16 * 2**20
 MAX_REASON_CHARACTERS = 1000
-TURNS, TURN_S = 64, 0.2
+STARTS_AT_ONCE, START_S = 64, 0.2
 """Requests begin this many at a time. Begun all at once on a busy machine, all would end late."""
 
 
 class Failure(UnderrunError):
-    """A clause to follow the name of whoever was asked. `status` is `None` without an answer."""
+    """What went wrong, to follow the name of whoever was asked. `status` is any answer's."""
 
     def __init__(self, reason: str, status: int | None = None) -> None:
-        super().__init__(printable(reason[:MAX_REASON_CHARACTERS]).rstrip("."))
+        super().__init__(printable(reason[:MAX_REASON_CHARACTERS]))
         self.status = status
 
 
-class _Error(msgspec.Struct):
-    error: str
-
-
-class Link:
-    """Making one reads its files, and raises `UsageError`. It connects inside `async with`."""
+class HttpClient:
+    """Sends requests inside `async with`. Making one reads its files, or raises `UsageError`."""
 
     def __init__(
         self,
@@ -50,18 +46,17 @@ class Link:
         timeout_s: float,
         max_bytes: int = MAX_ANSWER_BYTES,
     ) -> None:
-        self.timeout_s = timeout_s
         headers = {"Authorization": f"Bearer {read_token(token_file)}"} if token_file else {}
         self.credentials = headers, context
-        self._max_bytes = max_bytes
-        self._turns = asyncio.Semaphore(TURNS)
+        self._timeout_s, self._max_bytes = timeout_s, max_bytes
+        self._turns = asyncio.Semaphore(STARTS_AT_ONCE)
 
     @classmethod
-    def to(cls, daemons: Daemons) -> "Link":
+    def to(cls, daemons: Daemons) -> "HttpClient":
         context = tls.for_client(daemons.ca_file, daemons.cert_file, daemons.key_file)
         return cls(daemons.token_file, context, daemons.timeout_s)
 
-    async def __aenter__(self) -> "Link":
+    async def __aenter__(self) -> "HttpClient":
         # Every node of a job is asked at once, each over a connection of its own.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -84,7 +79,7 @@ class Link:
             raise Failure(f"gave a strange answer: {error}", 200) from None
 
     async def fetch(self, url: str, body: object = None, extra_s: float = 0) -> bytes:
-        timeout_s = self.timeout_s + extra_s
+        timeout_s = self._timeout_s + extra_s
         try:
             async with self._turn():
                 status, data = await asyncio.wait_for(self._exchange(url, body), timeout_s)
@@ -94,29 +89,25 @@ class Link:
             raise Failure(f"did not answer: {_cause(error)}") from None
         if status < 300:
             return data
-        try:
-            reason = msgspec.json.decode(data, type=_Error).error
-        except (ValueError, RecursionError):
-            reason = f"answered with HTTP status {status}"
-        raise Failure(reason, status)
+        with contextlib.suppress(ValueError, RecursionError, KeyError):
+            raise Failure(str(msgspec.json.decode(data, type=dict)["error"]), status)
+        raise Failure(f"answered with HTTP status {status}", status)
 
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
-        """A slow request goes on without its turn, so that dead nodes hold nobody up."""
+        """A request gives up its turn after `START_S`, so that dead nodes hold nobody up."""
         await self._turns.acquire()
         with contextlib.ExitStack() as turn:
             turn.callback(self._turns.release)
-            turn.callback(asyncio.get_running_loop().call_later(TURN_S, turn.close).cancel)
+            turn.callback(asyncio.get_running_loop().call_later(START_S, turn.close).cancel)
             yield
 
     async def _exchange(self, url: str, body: object) -> tuple[int, bytes]:
-        method, data = "GET", None
-        if body is not None:
-            method, data = "POST", body if isinstance(body, bytes) else msgspec.json.encode(body)
+        data = body if body is None or isinstance(body, bytes) else msgspec.json.encode(body)
         headers, context = self.credentials
         # Following a redirect would contact an address that nobody listed.
         async with self._session.request(
-            method,
+            "GET" if data is None else "POST",
             url,
             data=io.BytesIO(data) if data and len(data) > 2**20 else data,
             headers=headers,

@@ -6,8 +6,8 @@ import signal
 
 from underrun import __version__, systemd
 from underrun.errors import UnderrunError, UsageError
-from underrun.gateway.directory import link_to_prometheus
-from underrun.gateway.http_client import Link
+from underrun.gateway.directory import client_for_prometheus
+from underrun.gateway.http_client import HttpClient
 from underrun.gateway.routes import Routes
 from underrun.settings.gateway import GatewaySettings
 from underrun.web.server import Server
@@ -18,8 +18,8 @@ GRACE_S = 20.0
 """For captures under way to be joined. Kubernetes allows 30 s by default."""
 
 
-def check(settings: GatewaySettings) -> tuple[Server, Link, Link]:
-    """Reads the files that the settings name. The links are to the daemons and to Prometheus."""
+def check(settings: GatewaySettings) -> tuple[Server, HttpClient, HttpClient]:
+    """Reads the files that the settings name. The clients are for the daemons and Prometheus."""
     needs = {
         "prometheus.url or daemons.hosts": settings.prometheus.url or settings.daemons.hosts,
         "daemons.token_file, with the daemons' control token": settings.daemons.token_file,
@@ -28,7 +28,7 @@ def check(settings: GatewaySettings) -> tuple[Server, Link, Link]:
     if missing := [what for what, given in needs.items() if not given]:
         raise UsageError(f"The gateway's settings need {'; and '.join(missing)}.")
     server = Server(settings.auth, settings.tls)
-    return server, Link.to(settings.daemons), link_to_prometheus(settings)
+    return server, HttpClient.to(settings.daemons), client_for_prometheus(settings)
 
 
 async def serve(settings: GatewaySettings) -> None:

@@ -1,9 +1,9 @@
 """What `underrun capture` does for a job that spans nodes."""
 
 from underrun.errors import UnderrunError
-from underrun.gateway.http_client import Failure, Link
+from underrun.gateway.http_client import Failure, HttpClient
 from underrun.gateway.job import JOINING_S, MAX_WAIT_S, JobCapture
-from underrun.gateway.survey import Surveys
+from underrun.gateway.survey import Surveyor
 from underrun.records.captures import Capture
 from underrun.records.cluster import CaptureRequest
 from underrun.records.messages import CaptureOptions
@@ -11,19 +11,19 @@ from underrun.settings.gateway import Daemons
 
 
 async def on_hosts(daemons: Daemons, job_id: str, options: CaptureOptions) -> list[Capture]:
-    async with Link.to(daemons) as link:
-        job = JobCapture(link, job_id, options)
-        await job.start(await Surveys(link, options).of(tuple(daemons.urls)))
+    async with HttpClient.to(daemons) as client:
+        job = JobCapture(client, job_id, options, alarm=None)
+        await job.start(await Surveyor(client, options).of(tuple(daemons.urls)))
         return [await job.finish()]
 
 
 async def through_gateway(url: str, access: Daemons, request: CaptureRequest) -> list[Capture]:
-    async with Link.to(access) as link:
+    async with HttpClient.to(access) as client:
         try:
-            await link.fetch(f"{url}/-/ready")  # The next request may take long.
+            await client.fetch(f"{url}/-/ready")  # The next request may take long.
             route = f"{url}/api/v1/captures"
-            return await link.ask(route, list[Capture], request, MAX_WAIT_S + JOINING_S)
+            return await client.ask(route, list[Capture], request, MAX_WAIT_S + JOINING_S)
         except Failure as failure:
             if failure.status is None:
-                raise UnderrunError(f"The gateway at {url} {failure}.") from None
-            raise UnderrunError(f"The gateway: {failure}.") from None
+                raise UnderrunError(f"The gateway at {url} {failure}") from None
+            raise UnderrunError(f"The gateway: {failure}") from None

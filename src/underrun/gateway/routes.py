@@ -7,11 +7,11 @@ from collections import defaultdict
 from aiohttp import web
 
 from underrun.gateway.directory import Directory, is_index
-from underrun.gateway.http_client import Link
+from underrun.gateway.http_client import HttpClient
 from underrun.gateway.job import JobCapture
-from underrun.gateway.survey import Findings, Surveys
+from underrun.gateway.survey import Survey, Surveyor
 from underrun.records.captures import Capture
-from underrun.records.cluster import CaptureRequest, Outcome
+from underrun.records.cluster import CaptureRequest, JobAlerts, Outcome
 from underrun.records.messages import CaptureOptions, Target
 from underrun.settings.gateway import GatewaySettings
 from underrun.text import printable
@@ -28,10 +28,10 @@ MAX_UNDER_WAY = 256
 
 
 class Lookup:
-    """Serves one request, during which each daemon is asked for its jobs once."""
+    """Finds jobs for one request, during which each daemon is asked for its jobs once."""
 
-    def __init__(self, directory: Directory, surveys: Surveys) -> None:
-        self._directory, self._surveys = directory, surveys
+    def __init__(self, directory: Directory, surveyor: Surveyor) -> None:
+        self._directory, self._surveyor = directory, surveyor
 
     async def jobs(self, target: Target, instance: str | None = None) -> list[str]:
         """Their ids. Raises `Refusal` if there are none."""
@@ -40,23 +40,27 @@ class Lookup:
         urls = await self._directory.locate(target, instance)
         if is_index(target) and len(urls) > 1:
             raise Refusal(400, f"Many nodes have a GPU {target.gpu}. Name it by its UUID.")
-        findings = await self._surveys.of(urls)
-        if found := findings.jobs_by_gpu.get(target.gpu or ""):
+        survey = await self._surveyor.of(urls)
+        if found := survey.jobs_by_gpu.get(target.gpu or ""):
             return found
-        if urls and len(findings.failed) == len(urls):
-            raise Refusal(502, f"{urls[0]}: {findings.failed[0].failure}.")
+        if urls and len(survey.failed) == len(urls):
+            raise Refusal(502, f"{urls[0]}: {survey.failed[0].failure}")
         raise Refusal(404, printable(f"No registered process was found on GPU {target.gpu}."))
 
-    async def findings(self, job_id: str) -> Findings:
+    async def survey(self, job_id: str) -> Survey:
         """Of the daemons that may have the job. Raises `Refusal` if there are none."""
         if not (urls := await self._directory.locate(Target(job=job_id))):
             job_id = printable(job_id)
             raise Refusal(404, f"Prometheus knows no daemon with job {job_id}. Check its id.")
-        return await self._surveys.of(urls)
+        return await self._surveyor.of(urls)
 
 
 class Routes:
-    def __init__(self, settings: GatewaySettings, daemons: Link, prometheus: Link) -> None:
+    """Turns requests and alerts into captures of jobs, and keeps those that are under way."""
+
+    def __init__(
+        self, settings: GatewaySettings, daemons: HttpClient, prometheus: HttpClient
+    ) -> None:
         self.under_way: set[asyncio.Task[Capture]] = set()
         self._settings, self._daemons, self._prometheus = settings, daemons, prometheus
         self._slots = asyncio.Semaphore(LOOKUPS_AT_ONCE)
@@ -84,27 +88,23 @@ class Routes:
         lookup = self._lookup(wanted.options)
         if wanted.pid is not None:
             raise Refusal(400, "A pid means something only on its node. Give job_id or gpu.")
-        jobs = [
-            JobCapture(self._daemons, id_, wanted.options)
-            for id_ in await lookup.jobs(wanted.target)
-        ]
-        started = await asyncio.gather(*(self._start(job, lookup) for job in jobs))
+        job_ids = await lookup.jobs(wanted.target)
+        started = await asyncio.gather(*(self._start(lookup, i, wanted.options) for i in job_ids))
         return json_response(await asyncio.gather(*(asyncio.shield(task) for _, task in started)))
 
     async def _alert(self, request: web.Request) -> web.Response:
         """Answers once the captures have begun, as Alertmanager does not wait long."""
         notification = await read_json(request, alerts.Notification, MAX_ALERTS_BYTES)
-        aimed, outcomes = notification.sort()
+        by_target, outcomes = notification.by_target()
         lookup = self._lookup(CaptureOptions(), for_alerts=True)
         by_job: dict[str, list[alerts.Alert]] = defaultdict(list)
-        troubles: list[Refusal] = []
+        statuses = {200}
 
         def pass_over(name: str, job_id: str | None, refusal: Refusal) -> None:
             outcomes.append(Outcome(name, job_id, reason=str(refusal)))
-            if refusal.status >= 500:
-                troubles.append(refusal)
+            statuses.add(refusal.status)
 
-        async def aim(target: Target, alert: alerts.Alert) -> None:
+        async def find_jobs(target: Target, alert: alerts.Alert) -> None:
             instance = alert.labels.get("instance") if is_index(target) else None
             try:
                 async with self._slots:
@@ -113,35 +113,40 @@ class Routes:
             except Refusal as refusal:
                 pass_over(alert.name, None, refusal)
 
-        async def fire(job_id: str, some: list[alerts.Alert]) -> None:
+        async def capture(job_id: str, some: list[alerts.Alert]) -> None:
             alarm = alerts.alarm(some)
             try:
-                job = JobCapture(self._daemons, job_id, CaptureOptions(), alarm)
-                outcomes.append(Outcome(alarm.name, job_id, (await self._start(job, lookup))[0]))
+                capture_id, _ = await self._start(lookup, job_id, CaptureOptions(), alarm)
+                outcomes.append(Outcome(alarm.name, job_id, capture_id))
             except Refusal as refusal:
                 pass_over(alarm.name, job_id, refusal)
 
-        await asyncio.gather(*(aim(target, one) for target, some in aimed.items() for one in some))
-        await asyncio.gather(*(fire(job_id, some) for job_id, some in by_job.items()))
-        return alerts.answer(outcomes, try_again=bool(troubles))
+        await asyncio.gather(
+            *(find_jobs(t, alert) for t, some in by_target.items() for alert in some)
+        )
+        await asyncio.gather(*(capture(job_id, some) for job_id, some in by_job.items()))
+        return alerts.answer(outcomes, try_again=max(statuses) >= 500)
 
     def _lookup(self, options: CaptureOptions, for_alerts: bool = False) -> Lookup:
-        surveys = Surveys(self._daemons, options, for_alerts)
-        return Lookup(Directory(self._settings, self._prometheus), surveys)
+        surveyor = Surveyor(self._daemons, options, for_alerts)
+        return Lookup(Directory(self._settings, self._prometheus), surveyor)
 
-    async def _start(self, job: JobCapture, lookup: Lookup) -> "tuple[str, asyncio.Task[Capture]]":
+    async def _start(
+        self, lookup: Lookup, job_id: str, options: CaptureOptions, alarm: JobAlerts | None = None
+    ) -> "tuple[str, asyncio.Task[Capture]]":
         """The capture goes on whether or not anybody waits for it."""
+        job = JobCapture(self._daemons, job_id, options, alarm)
         async with self._slots:
             if len(self.under_way) >= MAX_UNDER_WAY:
                 raise Refusal(503, f"{MAX_UNDER_WAY} jobs are being captured. Try again later.")
-            first_id = await job.start(await lookup.findings(job.job_id))
-        log.info("Capturing job %s", printable(job.job_id))
+            first_id = await job.start(await lookup.survey(job_id))
+        log.info("Capturing job %s", printable(job_id))
         task = asyncio.create_task(job.finish())
         self.under_way.add(task)
-        task.add_done_callback(self._conclude)
+        task.add_done_callback(self._log_outcome)
         return first_id, task
 
-    def _conclude(self, task: "asyncio.Task[Capture]") -> None:
+    def _log_outcome(self, task: "asyncio.Task[Capture]") -> None:
         self.under_way.remove(task)
         if task.cancelled():
             return
@@ -150,6 +155,5 @@ class Routes:
             return
         capture = task.result()
         outcome = capture.verdict.cause if capture.verdict else capture.reason
-        log.info(
-            printable(f"Capture {capture.id} of job {capture.job.id} on {capture.node}: {outcome}")
-        )
+        about = f"Capture {capture.id} of job {capture.job.id} on {capture.node}"
+        log.info(printable(f"{about}: {outcome}"))

@@ -3,66 +3,55 @@
 import asyncio
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
 
-from underrun.gateway.http_client import Failure, Link
-from underrun.records.cluster import Alarm, Share, Survey
+from underrun.gateway.http_client import Failure, HttpClient
+from underrun.records.cluster import JobAlerts, JobQuery, NodeJob
 from underrun.records.messages import CaptureOptions
 
-_ANY_ALERT = Alarm("any", ())
 
+class Reply(NamedTuple):
+    """One daemon's jobs, or why it gave none."""
 
-@dataclass(frozen=True)
-class Answer:
     url: str
     asked_at: float
     took_s: float
-    shares: list[Share]
-    failure: str | None = None
+    jobs: list[NodeJob]
+    failure: str | None
 
 
-@dataclass
-class Findings:
-    """What a set of daemons said."""
+class Survey:
+    """The replies of a set of daemons, by job and by GPU."""
 
-    asked: int
-    failed: list[Answer] = field(default_factory=list)
-    by_job: dict[str, list[tuple[Answer, Share]]] = field(default_factory=lambda: defaultdict(list))
-    jobs_by_gpu: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    def __init__(self, replies: list[Reply]) -> None:
+        self.asked = len(replies)
+        self.failed = [reply for reply in replies if reply.failure is not None]
+        self.by_job: dict[str, list[tuple[Reply, NodeJob]]] = defaultdict(list)
+        self.jobs_by_gpu: dict[str, list[str]] = defaultdict(list)
+        for reply in replies:
+            for job in {job.job_id: job for job in reply.jobs}.values():
+                self.by_job[job.job_id].append((reply, job))
+                for gpu in job.gpus:
+                    self.jobs_by_gpu[gpu].append(job.job_id)
 
 
-class Surveys:
+class Surveyor:
     """Serves one request. Captures `for_alerts` are subject to cooldown and budget."""
 
-    def __init__(self, link: Link, options: CaptureOptions, for_alerts: bool = False) -> None:
-        self._link = link
-        self._survey = Survey(options=options, alarm=_ANY_ALERT if for_alerts else None)
-        self._answers: dict[str, asyncio.Task[Answer]] = {}
-        self._findings: dict[tuple[str, ...], asyncio.Task[Findings]] = {}
+    def __init__(self, client: HttpClient, options: CaptureOptions, for_alerts: bool = False):
+        self._client = client
+        self._query = JobQuery(options=options, alarm=JobAlerts("any", ()) if for_alerts else None)
+        self._reply = cache(lambda url: asyncio.create_task(self._ask(url)))
+        self.of = cache(lambda urls: asyncio.create_task(self._survey(urls)))
 
-    async def of(self, urls: tuple[str, ...]) -> Findings:
-        if urls not in self._findings:
-            self._findings[urls] = asyncio.create_task(self._gather(urls))
-        return await self._findings[urls]
+    async def _survey(self, urls: tuple[str, ...]) -> Survey:
+        return Survey(await asyncio.gather(*map(self._reply, urls)))
 
-    async def _gather(self, urls: tuple[str, ...]) -> Findings:
-        for url in urls:
-            if url not in self._answers:
-                self._answers[url] = asyncio.create_task(self._ask(url))
-        findings = Findings(len(urls))
-        for answer in await asyncio.gather(*(self._answers[url] for url in urls)):
-            if answer.failure is not None:
-                findings.failed.append(answer)
-            for share in {share.job_id: share for share in answer.shares}.values():
-                findings.by_job[share.job_id].append((answer, share))
-                for gpu in share.gpus:
-                    findings.jobs_by_gpu[gpu].append(share.job_id)
-        return findings
-
-    async def _ask(self, url: str) -> Answer:
-        asked_at, shares, note = time.monotonic(), [], None
+    async def _ask(self, url: str) -> Reply:
+        asked_at, jobs, note = time.monotonic(), [], None
         try:
-            shares = await self._link.ask(f"{url}/api/v1/shares/survey", list[Share], self._survey)
+            jobs = await self._client.ask(f"{url}/api/v1/shares/survey", list[NodeJob], self._query)
         except Failure as failure:
             note = str(failure)
-        return Answer(url, asked_at, time.monotonic() - asked_at, shares, note)
+        return Reply(url, asked_at, time.monotonic() - asked_at, jobs, note)

@@ -11,7 +11,7 @@ from underrun.analysis import combine
 from underrun.errors import UnderrunError
 from underrun.records.analysis import JobAnalysis
 from underrun.records.captures import ANALYSIS_FILE, Capture, CapturedNode
-from underrun.records.cluster import JOINING_FILE, Joining, Summary, describe, reason_for
+from underrun.records.cluster import JOINING_FILE, JoinRequest, NodeSummary, describe, reason_for
 from underrun.records.jobs import whole_job
 from underrun.store import disk
 
@@ -20,10 +20,10 @@ MAX_PROCESSES = 256
 
 
 def join_in(directory: Path, capture: Capture) -> Capture:
-    """Replaces the `Joining` in the capture's directory with the job's analysis."""
+    """Replaces the `JoinRequest` in the capture's directory with the job's analysis."""
     received = directory / JOINING_FILE
     try:
-        joining = msgspec.msgpack.decode(received.read_bytes(), type=Joining)
+        joining = msgspec.msgpack.decode(received.read_bytes(), type=JoinRequest)
     finally:
         received.unlink()
     capture, analysis = join(capture, joining)
@@ -31,7 +31,7 @@ def join_in(directory: Path, capture: Capture) -> Capture:
     return capture
 
 
-def join(capture: Capture, joining: Joining) -> tuple[Capture, JobAnalysis]:
+def join(capture: Capture, joining: JoinRequest) -> tuple[Capture, JobAnalysis]:
     nodes, summaries = _decode_summaries(joining)
     if not summaries:
         raise UnderrunError(f"no node gave a summary: {describe(nodes)}")
@@ -55,12 +55,12 @@ def join(capture: Capture, joining: Joining) -> tuple[Capture, JobAnalysis]:
     return capture, analysis
 
 
-def _decode_summaries(joining: Joining) -> tuple[list[CapturedNode], list[Summary]]:
+def _decode_summaries(joining: JoinRequest) -> tuple[list[CapturedNode], list[NodeSummary]]:
     nodes, summaries = [], []
     for node in joining.nodes:
         if data := joining.summaries.get(node.address):
             try:
-                summaries.append(msgspec.json.decode(gzip.decompress(data), type=Summary))
+                summaries.append(msgspec.json.decode(gzip.decompress(data), type=NodeSummary))
             except (OSError, EOFError, ValueError, zlib.error) as error:
                 node = replace(node, note=f"its summary cannot be read ({error}). Is it newer?")
         nodes.append(node)

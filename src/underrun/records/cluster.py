@@ -21,6 +21,8 @@ _MOST_DESCRIBED = 5
 
 
 class CaptureRequest(CaptureOptions, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The body of `POST /api/v1/captures`."""
+
     job_id: Name | None = None
     gpu: Name | Count | None = None
     pid: Count | None = None
@@ -47,7 +49,7 @@ class Outcome(Record, frozen=True):
     reason: str | None = None
 
 
-class Alarm(Record, frozen=True):
+class JobAlerts(Record, frozen=True):
     """The firing alerts of one job."""
 
     name: Name
@@ -66,19 +68,19 @@ def describe(nodes: Sequence[CapturedNode]) -> str:
     return ", ".join(named) + more
 
 
-def reason_for(alarm: Alarm | None) -> str:
+def reason_for(alarm: JobAlerts | None) -> str:
     return f"alert {alarm.name} fires" if alarm else "asked for by an administrator"
 
 
-class Survey(Record, frozen=True):
-    """Asks a daemon for its `Share` of a job, or of every job."""
+class JobQuery(Record, frozen=True):
+    """Asks a daemon for the `NodeJob` of one job, or of every job."""
 
     job_id: Name | None = None
     options: CaptureOptions = CaptureOptions()
-    alarm: Alarm | None = None
+    alarm: JobAlerts | None = None
 
 
-class Share(Record, frozen=True):
+class NodeJob(Record, frozen=True):
     """The part of a job that runs on one node.
 
     What stems from a job has no bounds here, or one absurd job would hide the node's others.
@@ -95,20 +97,20 @@ class Share(Record, frozen=True):
     held: str | None = None
     """Why it may not be captured now."""
     alerted: dict[str, str] = {}
-    """For a survey with an alarm: the captures that it has had, by the keys of their alerts."""
+    """For a query with alerts: the captures that it has had, by the keys of their alerts."""
 
 
-class Order(Record, frozen=True):
-    """Has a daemon start to capture its share."""
+class NodeRequest(Record, frozen=True):
+    """Has a daemon start to capture its part of a job."""
 
     job_id: Name
     options: CaptureOptions = CaptureOptions()
-    alarm: Alarm | None = None
+    alarm: JobAlerts | None = None
     nodes: Count = 1
-    """With more than one, a `Joining` follows."""
+    """With more than one, a `JoinRequest` follows."""
 
 
-class Summary(Record, frozen=True):
+class NodeSummary(Record, frozen=True):
     """What a node found in its own ranks."""
 
     capture: Capture
@@ -116,16 +118,16 @@ class Summary(Record, frozen=True):
     """Without timelines."""
 
 
-class Joining(Record, frozen=True):
+class JoinRequest(Record, frozen=True):
     """What one daemon joins into the job's capture. It travels as MessagePack."""
 
-    alarm: Alarm | None
+    alarm: JobAlerts | None
     nodes: tuple[CapturedNode, ...]
     summaries: dict[str, bytes]
-    """By the node's address: a `Summary` as gzipped JSON, which the gateway does not open."""
+    """By the node's address: a `NodeSummary` as gzipped JSON, which the gateway does not open."""
 
 
-class Conclusion(Record, frozen=True):
+class JobCause(Record, frozen=True):
     """Tells a node the job's cause, which its own ranks may not show."""
 
     job_id: Name

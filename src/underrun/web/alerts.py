@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 
 from underrun.records import Record
-from underrun.records.cluster import MAX_ALERT_KEYS, Alarm, Outcome
+from underrun.records.cluster import MAX_ALERT_KEYS, JobAlerts, Outcome
 from underrun.records.messages import Target
 from underrun.text import printable
 from underrun.web.server import json_response
@@ -21,6 +21,8 @@ NO_MATCH = "no registered process matches it. Start jobs with `underrun run --`"
 
 
 class Alert(Record, frozen=True, rename="camel"):
+    """One alert, with the fields that say which job it is about and which firing it is."""
+
     status: str | None = None
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     starts_at: str = ""
@@ -38,7 +40,7 @@ class Alert(Record, frozen=True, rename="camel"):
 
     @property
     def target(self) -> Target | None:
-        """By the surest label alone: another node's `uuid` comes with an index that we have too."""
+        """Only its most exact label counts: another node's GPU may have an index of ours."""
         for label in ("job_id", "uuid", "UUID", "gpu"):
             if value := self.labels.get(label):
                 if len(value) > MAX_LABEL_CHARACTERS:
@@ -48,27 +50,29 @@ class Alert(Record, frozen=True, rename="camel"):
 
 
 class Notification(Record, frozen=True):
+    """The body of a webhook."""
+
     alerts: list[Alert]
     status: str = "firing"
 
-    def sort(self) -> tuple[dict[Target, list[Alert]], list[Outcome]]:
+    def by_target(self) -> tuple[dict[Target, list[Alert]], list[Outcome]]:
         """The alerts to act on, and why the others are passed over."""
-        aimed: dict[Target, list[Alert]] = {}
+        grouped: dict[Target, list[Alert]] = {}
         passed = []
         for alert in self.alerts:
             if (alert.status or self.status) != "firing":
                 passed.append(Outcome(alert.name, reason="it is not firing"))
             elif target := alert.target:
-                aimed.setdefault(target, []).append(alert)
+                grouped.setdefault(target, []).append(alert)
             else:
                 passed.append(Outcome(alert.name, reason="it has no job_id, uuid or gpu label"))
-        return aimed, passed
+        return grouped, passed
 
 
-def alarm(alerts: Sequence[Alert]) -> Alarm:
+def alarm(alerts: Sequence[Alert]) -> JobAlerts:
     """The alerts of one job, as one reason to capture it."""
     newest = sorted(alerts, key=lambda alert: (alert.starts_at, alert.key), reverse=True)
-    return Alarm(newest[0].name, tuple(alert.key for alert in newest[:MAX_ALERT_KEYS]))
+    return JobAlerts(newest[0].name, tuple(alert.key for alert in newest[:MAX_ALERT_KEYS]))
 
 
 def answer(outcomes: Iterable[Outcome], try_again: bool = False) -> web.Response:
