@@ -1,4 +1,4 @@
-"""Reads the gzipped JSON files of a stored capture, and says what to do about a damaged one."""
+"""Packs and reads the gzipped JSON files of a capture, and says what to do about a damaged one."""
 
 import contextlib
 import gzip
@@ -16,6 +16,10 @@ from underrun.text import printable, size, without_lone_surrogates
 RESTORE = "Restore it from a backup of data_dir, or capture again"
 _CHUNK_BYTES = 2**18
 _MAX_CAUSE_CHARACTERS = 200
+
+
+def encode(value: object) -> bytes:
+    return gzip.compress(msgspec.json.encode(value), compresslevel=3)
 
 
 def decode(name: str, file: Path | IO[bytes], kind: Any, max_bytes: int | None = None) -> Any:

@@ -5,7 +5,7 @@ import gzip
 import msgspec
 import pytest
 
-from underrun.monitor.join import join
+from underrun.monitor.join import join_summaries
 from underrun.records.analysis import TraceAnalysis
 from underrun.records.captures import Capture, CapturedNode, Verdict
 from underrun.records.cluster import JoinRequest, NodeSummary
@@ -31,7 +31,7 @@ def joined(hang, failed_ranks, world_size):
         CapturedNode("http://gpu1", "<gpu1>", failed_ranks, "part-1", "its capture failed"),
     )
     summary = gzip.compress(msgspec.json.encode(NodeSummary(capture, analysis)))
-    return join(capture, JoinRequest(None, nodes, {"http://gpu0": summary}))
+    return join_summaries(capture, JoinRequest(None, nodes, {"http://gpu0": summary}))
 
 
 @pytest.mark.parametrize(

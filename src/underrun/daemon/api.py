@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,32 +24,22 @@ DEFAULT_LIMIT, MAX_LIMIT = 100, 1000
 
 
 class ApiRoutes:
-    """The routes under `/api/v1`, but for the gateway's."""
+    """The routes under `/api/v1`, but for the gateway's. Whoever holds a token sees every job."""
 
-    def __init__(self, monitor: Monitor, control: Control, remembered: Alerts) -> None:
-        self._monitor, self._control, self._alerts = monitor, control, remembered
+    def __init__(self, monitor: Monitor, remembered: Alerts) -> None:
+        self._monitor, self._control, self._alerts = monitor, Control(monitor), remembered
         self._rate = Rate(CAPTURES_PER_MINUTE / 60, CAPTURES_PER_MINUTE)
 
-    def routes(self) -> list[web.RouteDef]:
-        return [
-            web.get("/api/v1/status", self._status),
-            web.get("/api/v1/captures", self._list),
-            web.post("/api/v1/captures", self._capture),
-            web.get("/api/v1/captures/{id}", self._show),
-            web.get("/api/v1/captures/{id}/files/{name}", self._file),
-            web.post("/api/v1/alerts", self._alert),
-        ]
-
-    async def _status(self, _: web.Request) -> web.Response:
+    async def status(self, _: web.Request) -> web.Response:
         return json_response(self._control.status())
 
-    async def _list(self, request: web.Request) -> web.Response:
+    async def list_captures(self, request: web.Request) -> web.Response:
         return json_response(await listed_captures(self._control, request))
 
-    async def _show(self, request: web.Request) -> web.Response:
+    async def show(self, request: web.Request) -> web.Response:
         return json_response(await named_capture(self._control, request))
 
-    async def _file(self, request: web.Request) -> web.Response:
+    async def file(self, request: web.Request) -> web.Response:
         """Not a FileResponse, whose sendfile would block the loop on a disk that hangs."""
         storage = self._monitor.storage
         with _refused_with(404):
@@ -73,7 +62,7 @@ class ApiRoutes:
             content_type="application/octet-stream",
         )
 
-    async def _capture(self, request: web.Request) -> web.Response:
+    async def capture(self, request: web.Request) -> web.Response:
         wanted = await read_json(request, CaptureRequest)
         if not self._control.select(wanted.target):
             raise Refusal(404, self._control.why_no_match(wanted.target))
@@ -82,19 +71,18 @@ class ApiRoutes:
         with _refused_with(409):
             return json_response(await self._control.take_captures(wanted.target, wanted.options))
 
-    async def _alert(self, request: web.Request) -> web.Response:
+    async def alert(self, request: web.Request) -> web.Response:
         by_target, outcomes = (await read_json(request, alerts.Notification)).by_target()
         by_job: dict[str, list[alerts.Alert]] = defaultdict(list)
         for target, some in by_target.items():
-            matches = self._control.select(target)
-            for _, processes in matches:
-                by_job[processes[0].job.id] += some
+            for local, _ in (matches := self._control.select(target)):
+                by_job[local.job.id] += some
             if not matches:
                 outcomes.append(Outcome(some[0].name, target.job, reason=alerts.NO_MATCH))
         for job_id, some in by_job.items():
             local, alarm = self._monitor.registry.jobs[job_id], alerts.alarm(some)
-            if held := self._alerts.why_blocked(local, alarm):
-                outcomes.append(Outcome(alarm.name, job_id, reason=held))
+            if blocked := self._alerts.why_blocked(local, alarm):
+                outcomes.append(Outcome(alarm.name, job_id, reason=blocked))
             else:
                 plan = CapturePlan("alert", reason_for(alarm))
                 capture_id = self._alerts.capture(local, alarm, plan)
@@ -112,7 +100,7 @@ def _checked_size(path: Path) -> int:
 
 async def listed_captures(control: Control, request: web.Request) -> list[Capture]:
     limit = request.query.get("limit", str(DEFAULT_LIMIT))
-    if not (re.fullmatch("[0-9]{1,4}", limit) and int(limit) <= MAX_LIMIT):
+    if not (limit.isdecimal() and len(limit) <= 4 and int(limit) <= MAX_LIMIT):
         raise Refusal(400, f"limit must be a whole number up to {MAX_LIMIT}.")
     return await control.captures(int(limit), request.query.get("job_id") or None)
 

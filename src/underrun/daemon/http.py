@@ -1,4 +1,4 @@
-"""The daemon's HTTP routes: metrics and health here, and those that need a token."""
+"""The table of the daemon's routes, and the two that need no token: metrics and health."""
 
 import time
 
@@ -10,7 +10,6 @@ from underrun.daemon.cluster import ClusterRoutes
 from underrun.daemon.pages import PageRoutes
 from underrun.daemon.webhook import WebhookSender
 from underrun.metrics import exposition
-from underrun.monitor.control import Control
 from underrun.monitor.core import Monitor
 
 STALE_CYCLE_S = 10.0
@@ -35,12 +34,25 @@ def routes(monitor: Monitor, alerts: Alerts, webhook: WebhookSender) -> list[web
             fault = fault or monitor.storage.thread.hang
         return web.Response(text=f"{fault or 'OK'}\n", status=503 if fault else 200)
 
-    control = Control(monitor)  # Whoever holds a token sees every job.
+    api, pages = ApiRoutes(monitor, alerts), PageRoutes(monitor)
+    cluster = ClusterRoutes(monitor, alerts, webhook)
     return [
         web.get("/metrics", metrics),
         web.get("/-/healthy", health),
         web.get("/-/ready", health),
-        *ApiRoutes(monitor, control, alerts).routes(),
-        *ClusterRoutes(monitor, control, alerts, webhook).routes(),
-        *PageRoutes(control).routes(),
+        web.get("/api/v1/status", api.status),
+        web.get("/api/v1/captures", api.list_captures),
+        web.post("/api/v1/captures", api.capture),
+        web.get("/api/v1/captures/{id}", api.show),
+        web.get("/api/v1/captures/{id}/files/{name}", api.file),
+        web.post("/api/v1/alerts", api.alert),
+        web.post("/api/v1/shares/survey", cluster.list_jobs),
+        web.post("/api/v1/shares/order", cluster.capture),
+        web.post("/api/v1/shares/conclusion", cluster.set_cause),
+        web.get("/api/v1/shares/{id}/summary", cluster.summary),
+        web.post("/api/v1/shares/{id}/join", cluster.join),
+        web.get("/", pages.redirect),
+        web.get("/captures", pages.redirect),
+        web.get("/captures/", pages.list_captures),
+        web.get("/captures/{id}", pages.report),
     ]

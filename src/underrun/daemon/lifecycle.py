@@ -4,6 +4,7 @@ import asyncio
 import logging
 import resource
 import signal
+from asyncio import Event
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -38,7 +39,7 @@ async def serve(initial: settings.Settings, config: Path | None, warning: str | 
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     monitor = Monitor(initial)
     monitor.settings_error = warning
-    loop, reloading = asyncio.get_running_loop(), asyncio.Event()
+    loop, reloading = asyncio.get_running_loop(), Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, monitor.stopping.set)
     loop.add_signal_handler(signal.SIGHUP, reloading.set)
@@ -55,11 +56,7 @@ async def serve(initial: settings.Settings, config: Path | None, warning: str | 
 
 
 async def _keep_reloading(
-    monitor: Monitor,
-    server: Server,
-    webhook: WebhookSender,
-    config: Path | None,
-    asked: asyncio.Event,
+    monitor: Monitor, server: Server, webhook: WebhookSender, config: Path | None, asked: Event
 ) -> None:
     def read_files() -> tuple[settings.Settings, str | None]:
         new = settings.load(config)
@@ -75,15 +72,10 @@ async def _keep_reloading(
         except UnderrunError as error:
             monitor.settings_error = f"The settings were not reloaded. {error}"
             log.error("The old settings stay. %s", error)
-        else:
-            webhook.url = webhook_url
-            _apply(monitor, new)
-
-
-def _apply(monitor: Monitor, new: settings.Settings) -> None:
-    kept = {name: getattr(monitor.settings, name) for name in NEED_A_RESTART}
-    for name, value in kept.items():
-        if getattr(new, name) != value:
+            continue
+        kept = {name: getattr(monitor.settings, name) for name in NEED_A_RESTART}
+        for name in (name for name, value in kept.items() if getattr(new, name) != value):
             log.warning("`%s` changes only at a restart", name)
-    monitor.configure(replace(new, **kept))
-    log.info("Reloaded the settings")
+        webhook.url = webhook_url
+        monitor.configure(replace(new, **kept))
+        log.info("Reloaded the settings")

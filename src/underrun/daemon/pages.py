@@ -11,6 +11,7 @@ from underrun.daemon.api import listed_captures, named_capture
 from underrun.errors import UnderrunError
 from underrun.monitor.children import run_task
 from underrun.monitor.control import Control
+from underrun.monitor.core import Monitor
 from underrun.records.captures import ANALYSIS_FILE
 from underrun.text import printable
 from underrun.triggers.table import TITLES
@@ -23,24 +24,16 @@ MAX_WAITING = 16
 class PageRoutes:
     """Draws the list here, and reports in a child, one at a time."""
 
-    def __init__(self, control: Control) -> None:
-        self._control = control
+    def __init__(self, monitor: Monitor) -> None:
+        self._control = Control(monitor)
         self._rendering = asyncio.Lock()
         self._waiting = 0
 
-    def routes(self) -> list[web.RouteDef]:
-        return [
-            web.get("/", self._to_list),
-            web.get("/captures", self._to_list),
-            web.get("/captures/", self._list),
-            web.get("/captures/{id}", self._report),
-        ]
-
-    async def _to_list(self, request: web.Request) -> web.Response:
+    async def redirect(self, request: web.Request) -> web.Response:
         query = f"?{urlencode(request.query)}" if request.query else ""
         return web.Response(status=302, headers={"Location": f"captures/{query}"})
 
-    async def _list(self, request: web.Request) -> web.Response:
+    async def list_captures(self, request: web.Request) -> web.Response:
         import jinja2  # Most daemons are never asked for a page, and need not hold it.
 
         source = (resources.files(__package__) / "captures.html").read_text(encoding="utf-8")
@@ -51,7 +44,7 @@ class PageRoutes:
         page = template.render(title=title, captures=captures, trigger_titles=TITLES, time=time)
         return web.Response(text=page, content_type="text/html")
 
-    async def _report(self, request: web.Request) -> web.Response:
+    async def report(self, request: web.Request) -> web.Response:
         capture = await named_capture(self._control, request)
         if self._waiting >= MAX_WAITING:
             raise Refusal(429, "Too many reports are being drawn. Try again in a moment.")

@@ -9,7 +9,6 @@ import msgspec
 
 from underrun.errors import UsageError
 from underrun.monitor.core import Monitor
-from underrun.monitor.settings import Settings
 from underrun.records.captures import Capture, Verdict
 from underrun.settings import schema, values
 from underrun.settings.files import MAX_TOKEN_FILE_BYTES, read_text
@@ -21,6 +20,7 @@ DELAYS_S = (0, 1, 4, 15, 60, 240, 600)
 """Before each attempt."""
 TIMEOUT_S = 10.0
 MAX_PENDING = 100
+JSON_FIELDS = ("id", "trigger", "reason", "created_at", "node", "job", "verdict")
 _WORTH_RETRYING = (408, 429)
 """Beside the server's own errors."""
 
@@ -43,8 +43,8 @@ class WebhookSender:
         self.url = url
         self.parts: set[str] = set()
         """Captures under way that are one node's part of a job's. Only the whole is posted."""
-        self._monitor = monitor
         self.pending: set[asyncio.Task[None]] = set()
+        self._monitor = monitor
         monitor.captures.listeners.append(self.post)
 
     def post(self, capture: Capture) -> None:
@@ -54,11 +54,11 @@ class WebhookSender:
             if len(self.pending) >= MAX_PENDING:
                 log.error("The webhook is %d behind, so it skips %s", MAX_PENDING, capture.id)
                 return
-            settings = self._monitor.settings
-            form = slack_form if settings.webhook.format == "slack" else json_form
-            link = report_url(settings, self._monitor.listen, capture)
-            body = msgspec.json.encode(form(capture, capture.verdict, link))
-            task = asyncio.create_task(self._deliver(capture.id, body))
+            link = report_url(self._monitor, capture)
+            body = {name: getattr(capture, name) for name in JSON_FIELDS} | {"report_url": link}
+            if self._monitor.settings.webhook.format == "slack":
+                body = slack_form(capture, capture.verdict, link)
+            task = asyncio.create_task(self._deliver(capture.id, msgspec.json.encode(body)))
             self.pending.add(task)
             task.add_done_callback(self.pending.discard)
 
@@ -80,11 +80,11 @@ class WebhookSender:
         log.error("The webhook for %s is given up. Check `webhook` in the settings", capture_id)
 
 
-def report_url(settings: Settings, listen: str, capture: Capture) -> str | None:
+def report_url(monitor: Monitor, capture: Capture) -> str | None:
     """`None` while no token is set, as reports are not served then."""
-    if settings.auth == schema.Auth():
+    if (settings := monitor.settings).auth == schema.Auth():
         return None
-    host, _, port = listen.rpartition(":")
+    host, _, port = monitor.listen.rpartition(":")
     host = "{node}" if host in ("0.0.0.0", "[::]") else host
     base = settings.external_url or f"http{'s' if settings.tls.cert_file else ''}://{host}:{port}"
     return f"{base.replace('{node}', capture.node).rstrip('/')}/captures/{capture.id}"
@@ -92,29 +92,17 @@ def report_url(settings: Settings, listen: str, capture: Capture) -> str | None:
 
 async def _post(url: str, body: bytes) -> int:
     headers, timeout = {"Content-Type": "application/json"}, aiohttp.ClientTimeout(TIMEOUT_S)
-    async with (
-        aiohttp.ClientSession(timeout=timeout, trust_env=True) as session,
-        session.post(url, data=body, headers=headers, allow_redirects=False) as response,
-    ):
-        return response.status
-
-
-def json_form(capture: Capture, _: Verdict, link: str | None) -> dict[str, object]:
-    shown = ("id", "trigger", "reason", "created_at", "node", "job", "verdict")
-    return {name: getattr(capture, name) for name in shown} | {"report_url": link}
+    async with aiohttp.ClientSession(headers=headers, timeout=timeout, trust_env=True) as session:
+        return (await session.post(url, data=body, allow_redirects=False)).status
 
 
 def slack_form(capture: Capture, verdict: Verdict, link: str | None) -> dict[str, object]:
     job = capture.job
-    owner = job.user or job.namespace or job.owner
-    lines = [
-        f"*{_escape(verdict.cause)}*: job {_escape(job.id)} of {_escape(owner)}, "
-        f"on {_escape(verdict.node or capture.node)} ({_escape(capture.trigger)})",
-        _escape(verdict.summary),
-        _escape(verdict.advice),
-        f"<{_escape(link)}|Open the report>" if link else f"`underrun show {capture.id}`",
-    ]
-    return {"text": "\n".join(filter(None, lines))}
+    owner, node = job.user or job.namespace or job.owner, verdict.node or capture.node
+    heading = f"*{verdict.cause}*: job {job.id} of {owner}, on {node} ({capture.trigger})"
+    lines = [_escape(line) for line in (heading, verdict.summary, verdict.advice) if line]
+    lines.append(f"<{_escape(link)}|Open the report>" if link else f"`underrun show {capture.id}`")
+    return {"text": "\n".join(lines)}
 
 
 def _escape(text: str) -> str:

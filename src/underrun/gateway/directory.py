@@ -76,7 +76,6 @@ class Directory:
 
     async def locate(self, target: Target, instance: str | None = None) -> tuple[str, ...]:
         """The daemons' URLs. Where Prometheus cannot say, those of the settings."""
-        daemons = self._settings.daemons
         if self._settings.prometheus.url and not self._down:
             try:
                 if found := await self._ask_prometheus(target, instance):
@@ -84,7 +83,7 @@ class Directory:
             except Failure as failure:
                 log.warning("Prometheus: %s", failure)
                 self._down = failure
-        if self._down and not daemons.hosts:
+        if self._down and not self._settings.daemons.hosts:
             raise Refusal(503, f"Check prometheus.url. Prometheus: {self._down}")
         return self._listed.get(instance, ())
 

@@ -40,11 +40,7 @@ class HttpClient:
     """Sends requests inside `async with`. Making one reads its files, or raises `UsageError`."""
 
     def __init__(
-        self,
-        token_file: Path | None,
-        context: ssl.SSLContext,
-        timeout_s: float,
-        max_bytes: int = MAX_ANSWER_BYTES,
+        self, token_file: Path | None, context: ssl.SSLContext, timeout_s: float, max_bytes: int
     ) -> None:
         headers = {"Authorization": f"Bearer {read_token(token_file)}"} if token_file else {}
         self.credentials = headers, context
@@ -54,7 +50,7 @@ class HttpClient:
     @classmethod
     def to(cls, daemons: Daemons) -> "HttpClient":
         context = tls.for_client(daemons.ca_file, daemons.cert_file, daemons.key_file)
-        return cls(daemons.token_file, context, daemons.timeout_s)
+        return cls(daemons.token_file, context, daemons.timeout_s, MAX_ANSWER_BYTES)
 
     async def __aenter__(self) -> "HttpClient":
         # Every node of a job is asked at once, each over a connection of its own.

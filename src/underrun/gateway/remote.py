@@ -24,6 +24,5 @@ async def through_gateway(url: str, access: Daemons, request: CaptureRequest) ->
             route = f"{url}/api/v1/captures"
             return await client.ask(route, list[Capture], request, MAX_WAIT_S + JOINING_S)
         except Failure as failure:
-            if failure.status is None:
-                raise UnderrunError(f"The gateway at {url} {failure}") from None
-            raise UnderrunError(f"The gateway: {failure}") from None
+            who = f"The gateway at {url}" if failure.status is None else "The gateway:"
+            raise UnderrunError(f"{who} {failure}") from None

@@ -58,9 +58,7 @@ class Lookup:
 class Routes:
     """Turns requests and alerts into captures of jobs, and keeps those that are under way."""
 
-    def __init__(
-        self, settings: GatewaySettings, daemons: HttpClient, prometheus: HttpClient
-    ) -> None:
+    def __init__(self, settings: GatewaySettings, daemons: HttpClient, prometheus: HttpClient):
         self.under_way: set[asyncio.Task[Capture]] = set()
         self._settings, self._daemons, self._prometheus = settings, daemons, prometheus
         self._slots = asyncio.Semaphore(LOOKUPS_AT_ONCE)
@@ -121,9 +119,7 @@ class Routes:
             except Refusal as refusal:
                 pass_over(alarm.name, job_id, refusal)
 
-        await asyncio.gather(
-            *(find_jobs(t, alert) for t, some in by_target.items() for alert in some)
-        )
+        await asyncio.gather(*(find_jobs(t, one) for t, some in by_target.items() for one in some))
         await asyncio.gather(*(capture(job_id, some) for job_id, some in by_job.items()))
         return alerts.answer(outcomes, try_again=max(statuses) >= 500)
 

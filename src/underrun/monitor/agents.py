@@ -49,11 +49,7 @@ async def serve_agent(monitor: Monitor, peer: Peer, hello: Hello, stream: PeerSt
 
 
 def _take_report(monitor: Monitor, process: AgentProcess, report: Report) -> None:
-    now, before = time.monotonic(), process.progress
-    samples, seconds = report.progress.samples, report.progress.step_seconds - before.step_seconds
-    if samples is not None and before.samples is not None and seconds > 0:
-        process.samples_per_second = (samples - before.samples) / seconds
-    process.report, process.reported_at = report, now
+    process.report = report
     monitor.registry.jobs[process.job.id].processes.sort(key=lambda p: p.report.rank or 0)
     monitor.node.match_gpus(process)
     if gpus := monitor.node.gpus_of(process):
@@ -63,7 +59,7 @@ def _take_report(monitor: Monitor, process: AgentProcess, report: Report) -> Non
             process.gpu_sharers, process.gpu_counters = sharers, None
             process.watch.utilization = Series()
     utilization = monitor.node.utilization_since_last_report(process)
-    process.watch.observe(now, report.progress, utilization, monitor.settings.triggers)
+    process.watch.observe(time.monotonic(), report.progress, utilization, monitor.settings.triggers)
 
 
 async def _take_file(monitor: Monitor, process: AgentProcess, file: File) -> None:

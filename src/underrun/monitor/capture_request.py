@@ -10,7 +10,7 @@ from underrun.protocol import LONG_STEP_S, MAX_CAPTURE_S, MAX_CAPTURE_STEPS, MAX
 from underrun.records import Record
 from underrun.records.captures import Trigger
 from underrun.records.messages import CaptureOptions
-from underrun.triggers.base import Judgement
+from underrun.records.recording import NodeContext
 
 DEFAULT_EVENTS = 20_000
 DEFAULT_DURATION_S = 10.0
@@ -26,7 +26,7 @@ class CapturePlan(Record, frozen=True):
     trigger: Trigger
     reason: str
     options: CaptureOptions = CaptureOptions()
-    evidence: Judgement | None = None
+    context: NodeContext = NodeContext()
 
 
 def capture_request(processes: list[AgentProcess], plan: CapturePlan, steps: int) -> Message:
@@ -50,8 +50,8 @@ def start_step(processes: list[AgentProcess], options: CaptureOptions) -> int:
     ahead, now = [0], time.monotonic()
     for process in processes:
         if step_s := process.progress.recent_step_s:
-            since_s = now - process.reported_at + min(process.progress.step_age_s or 0, step_s)
-            lead = math.ceil((since_s + LEAD_S) / step_s)
+            age_s = min(process.progress.step_age_s or 0, step_s)
+            lead = math.ceil((now - process.watch.reported_at + age_s + LEAD_S) / step_s)
             preparing = PREPARING_STEPS if options.sets_length or step_s < LONG_STEP_S else 0
             ahead.append(process.progress.steps + lead + preparing)
     return max(ahead)

@@ -1,18 +1,17 @@
 """A capture's life: ask the agents, collect the evidence, have it analysed, store the verdict."""
 
 import asyncio
-import gzip
 import logging
 import secrets
 import socket
 import time
 from collections import Counter
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncIterable, Callable, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
-from underrun import tasks
+from underrun import stored
 from underrun.errors import UnderrunError
 from underrun.monitor import pyspy
 from underrun.monitor.capture_request import CapturePlan, capture_request
@@ -25,7 +24,7 @@ from underrun.monitor.storage import Storage
 from underrun.protocol import MAX_CAPTURE_S, Message
 from underrun.records.captures import ANALYSIS_FILE, CONTEXT_FILE, Capture, CapturedProcess, Verdict
 from underrun.records.cluster import JOINING_FILE
-from underrun.records.jobs import whole_job
+from underrun.records.jobs import Job, whole_job
 from underrun.records.messages import Captured
 from underrun.text import duration, printable
 
@@ -53,9 +52,7 @@ class Captures:
         self._settings, self._node, self._storage = settings, node, storage
         self._slots = {"analyse": asyncio.Semaphore(ANALYSES_AT_ONCE), "join": asyncio.Semaphore()}
 
-    def start(
-        self, local: LocalJob, plan: CapturePlan, only: list[AgentProcess] | None = None
-    ) -> str:
+    def start(self, local: LocalJob, plan: CapturePlan, only: Sequence[AgentProcess] = ()) -> str:
         """Of the job's processes, or `only` of some. Returns the capture's id, for `wait`."""
         if local.capturing:
             raise UnderrunError(
@@ -63,19 +60,10 @@ class Captures:
                 f"or see `underrun show {local.capturing}`."
             )
         self._storage.thread.refuse_if_hung()
-        processes, now = list(only or local.processes), time.time()
-        capture = Capture(
-            id=_new_id(local, now),
-            trigger=plan.trigger,
-            state="recording",
-            reason=plan.reason,
-            created_at=now,
-            job=whole_job([process.job for process in processes]),
-            pids=tuple(process.pid for process in processes),
-            node=socket.gethostname(),
-        )
-        reason = printable(plan.reason)
-        log.info("Capture %s of job %s (%s): %s", capture.id, capture.job.id, plan.trigger, reason)
+        processes = list(only or local.processes)
+        job, pids = whole_job([p.job for p in processes]), tuple(p.pid for p in processes)
+        capture = _new_capture(local, plan.trigger, plan.reason, job, pids)
+        log.info(printable(f"Capture {capture.id} of job {job.id} ({plan.trigger}): {plan.reason}"))
         local.capturing = capture.id
         self.under_way[capture.id] = asyncio.create_task(self._run(capture, local, processes, plan))
         return capture.id
@@ -84,13 +72,9 @@ class Captures:
         """For a capture that is under way. It goes on if the waiter gives up."""
         return asyncio.shield(self.under_way[capture_id])
 
-    async def join(
-        self, own: Capture, local: LocalJob | None, body: AsyncIterable[bytes]
-    ) -> Capture:
+    async def join(self, own: Capture, job: LocalJob | None, body: AsyncIterable[bytes]) -> Capture:
         """A new capture of the whole job, from this node's `own` and a `JoinRequest` in chunks."""
-        now = time.time()
-        capture = replace(own, id=_new_id(local, now), state="recording", created_at=now)
-        capture = replace(capture, verdict=None, processes=(), nodes=())
+        capture = _new_capture(job, own.trigger, own.reason, own.job, own.pids)
         try:
             await self._storage.save(capture)
             # Straight to the disk, as a large job's summaries would not fit in this process.
@@ -100,10 +84,6 @@ class Captures:
         except UnderrunError as error:
             return self._fail(capture, f"Joining the nodes' captures failed: {error}")
         return capture
-
-    async def close(self) -> None:
-        """The store marks what was under way as failed when it is next opened."""
-        await tasks.cancel(self.under_way.values())
 
     async def _run(
         self, capture: Capture, local: LocalJob, processes: list[AgentProcess], plan: CapturePlan
@@ -134,15 +114,8 @@ class Captures:
         request["id"] = capture_id
         rates = [rate for process in processes if (rate := process.watch.step_rate.baseline)]
         results = await asyncio.gather(*(self._collect(process, request) for process in processes))
-        for process in processes:
-            self._node.sample_process(process)
-        context = replace(
-            self._node.context(processes),
-            window_s=plan.evidence.window_s if plan.evidence else None,
-            growth=plan.evidence.growth if plan.evidence else None,
-            baseline_step_s=1 / max(rates) if rates else None,
-        )
-        data = gzip.compress(msgspec.json.encode(context), 3)
+        known = replace(plan.context, baseline_step_s=1 / max(rates) if rates else None)
+        data = stored.encode(self._node.context(processes, known))
         await self._storage.change(lambda store: store.write(capture_id, CONTEXT_FILE, data))
         return tuple(results)
 
@@ -230,10 +203,12 @@ class Captures:
             listener(capture)
 
 
-def _new_id(local: LocalJob | None, now: float) -> str:
-    """For a capture of that job, whose run lists it."""
-    capture_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{secrets.token_hex(3)}"
+def _new_capture(
+    local: LocalJob | None, trigger: str, reason: str, job: Job, pids: tuple[int, ...]
+) -> Capture:
+    """The job's run lists it from now on."""
+    now, node = time.time(), socket.gethostname()
+    id_ = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{secrets.token_hex(3)}"
     if local:
-        ids = (*local.run.captures, capture_id)
-        local.run = replace(local.run, captures=ids[-MAX_CAPTURES_IN_A_RUN:])
-    return capture_id
+        local.run = replace(local.run, captures=(*local.run.captures, id_)[-MAX_CAPTURES_IN_A_RUN:])
+    return Capture(id_, trigger, "recording", reason, created_at=now, job=job, pids=pids, node=node)

@@ -3,7 +3,6 @@
 Each task imports what it needs only once the limits are set.
 """
 
-import gzip
 import os
 import resource
 import sys
@@ -14,7 +13,9 @@ import msgspec
 from underrun import stored
 from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis
-from underrun.records.captures import Capture
+from underrun.records.captures import ANALYSIS_FILE, Capture
+from underrun.records.cluster import JOINING_FILE, JoinRequest
+from underrun.store.disk import write_file
 
 MEMORY_LIMIT_BYTES = 2 * 2**30
 CPU_LIMIT_S = 120
@@ -27,15 +28,21 @@ def analyse(capture: Capture, directory: str) -> bytes:
     from underrun.analysis.capture import analyze_capture
 
     analysis = analyze_capture(capture, Path(directory))
-    whole = gzip.compress(msgspec.json.encode(analysis), compresslevel=3)
-    return msgspec.json.encode(analysis.verdict) + b"\n" + whole
+    return msgspec.json.encode(analysis.verdict) + b"\n" + stored.encode(analysis)
 
 
 def join(capture: Capture, directory: str) -> bytes:
-    """The finished record."""
-    from underrun.monitor.join import join_in
+    """The finished record. In the directory, the job's analysis replaces the `JoinRequest`."""
+    from underrun.monitor.join import join_summaries
 
-    return msgspec.json.encode(join_in(Path(directory), capture))
+    received = Path(directory, JOINING_FILE)
+    try:
+        request = msgspec.msgpack.decode(received.read_bytes(), type=JoinRequest)
+    finally:
+        received.unlink()
+    capture, analysis = join_summaries(capture, request)
+    write_file(Path(directory, ANALYSIS_FILE), stored.encode(analysis))
+    return msgspec.json.encode(capture)
 
 
 def render(capture: Capture, analysis_file: str) -> bytes:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from underrun import protocol, tasks
+from underrun import protocol
 from underrun.errors import UnderrunError
 from underrun.jobs import identify
 from underrun.monitor.agents import serve_agent
@@ -37,15 +37,12 @@ class Connections:
         self._monitor = monitor
         self._open: Counter[tuple[str, str]] = Counter()
         self._rates = Rates()
-        self._tasks: set[asyncio.Task[object]] = set()
-
-    async def close(self) -> None:
-        await tasks.cancel(self._tasks)
+        self.tasks: set[asyncio.Task[object]] = set()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         stream, task = PeerStream(reader, writer), asyncio.current_task()
         assert task is not None
-        self._tasks.add(task)
+        self.tasks.add(task)
         try:
             pid, uid = protocol.peer_credentials(writer.get_extra_info("socket"))
             if not self._rates.allows(uid, CONNECTIONS_PER_S, MAX_CONNECTIONS_PER_OWNER):
@@ -61,7 +58,7 @@ class Connections:
         except (ConnectionError, asyncio.CancelledError):
             pass
         finally:
-            self._tasks.discard(task)
+            self.tasks.discard(task)
             stream.close()
 
     async def _admit(self, peer: Peer, stream: PeerStream) -> None:

@@ -27,7 +27,7 @@ class Control:
     """Answers one asker. With none given, that is an administrator, who sees every job."""
 
     def __init__(self, monitor: Monitor, asker: Peer | None = None) -> None:
-        self._monitor = monitor
+        self._monitor, self._storage = monitor, monitor.storage
         self._asker = asker or Peer(os.getpid(), os.geteuid(), 0, "monitor", administrator=True)
         self._owner = None if self._asker.administrator else self._asker.owner
 
@@ -35,14 +35,10 @@ class Control:
         monitor, node = self._monitor, self._monitor.node
         visible, sees_all = self.select(Target()), self._asker.administrator
         pids = {process.pid for _, processes in visible for process in processes}
-        pids |= {
-            p for p, job in monitor.accounting.unregistered.items() if self._asker.may_see(job)
-        }
+        unregistered = monitor.accounting.unregistered
+        pids.update(pid for pid, job in unregistered.items() if self._asker.may_see(job))
         notices = [text for pid, text in monitor.accounting.notices if sees_all or pid in pids]
-        if monitor.settings_error and sees_all:
-            notices.append(monitor.settings_error)
-        if monitor.socket_error:
-            notices.append(monitor.socket_error)
+        notices += filter(None, (monitor.settings_error if sees_all else "", monitor.socket_error))
         return Status(
             version=__version__,
             node=socket.gethostname(),
@@ -85,19 +81,13 @@ class Control:
         idle = [(local, processes) for local, processes in chosen if not local.capturing]
         _, own = chosen[0]
         name = "an administrator" if self._asker.administrator else own[0].job.user or self._owner
-        captures, plan = (
-            self._monitor.captures,
-            CapturePlan("manual", f"asked for by {name}", options),
-        )
-        started = [captures.start(local, plan, processes) for local, processes in idle or chosen]
-        return await asyncio.gather(*map(captures.wait, started))
+        plan = CapturePlan("manual", f"asked for by {name}", options)
+        started = [self._monitor.captures.start(job, plan, some) for job, some in idle or chosen]
+        return await asyncio.gather(*map(self._monitor.captures.wait, started))
 
     def why_no_match(self, target: Target) -> str:
-        known = [
-            f"{process.pid} (job {process.job.id})"
-            for _, processes in self.select(Target())
-            for process in processes
-        ]
+        visible = (process for _, processes in self.select(Target()) for process in processes)
+        known = [f"{process.pid} (job {process.job.id})" for process in visible]
         whose = "" if self._asker.administrator else " of yours"
         if target.pid is not None:
             problem = f"Process {target.pid} is not a registered process{whose}."
@@ -111,12 +101,10 @@ class Control:
         return f"{problem} {remedy} Registered: {', '.join(known[:_MOST_NAMED]) or 'none'}{more}."
 
     async def captures(self, limit: int | None, job_id: str | None = None) -> list[Capture]:
-        return await self._monitor.storage.do(lambda store: store.list(self._owner, limit, job_id))
+        return await self._storage.do(lambda store: store.list(self._owner, limit, job_id))
 
     async def capture(self, capture_id: str) -> Capture:
-        if found := await self._monitor.storage.do(
-            lambda store: store.get(capture_id, self._owner)
-        ):
+        if found := await self._storage.do(lambda store: store.get(capture_id, self._owner)):
             return found
         raise UnderrunError(
             f"No single capture matches '{printable(capture_id)}'. `underrun list` shows the ids."
@@ -131,7 +119,7 @@ class Control:
         if name not in names:
             state = f"It is {capture.state}: {capture.reason}" if capture.state != "done" else ""
             raise UnderrunError(f"Capture {capture.id} has no {printable(name)}. {state}".strip())
-        return await self._monitor.storage.do(lambda store: store.file(capture.id, name))
+        return await self._storage.do(lambda store: store.file(capture.id, name))
 
     async def set_paused(self, paused: bool) -> None:
         if not self._asker.administrator:
@@ -168,7 +156,7 @@ def _process_status(process: AgentProcess) -> ProcessStatus:
         steps=progress.steps,
         step_age_s=progress.step_age_s,
         step_quantiles_s=progress.step_quantiles_s,
-        samples_per_second=process.samples_per_second,
+        samples_per_second=process.watch.samples_per_second,
         torch=process.hello.torch and printable(process.hello.torch),
         problems=report.problems,
     )  # fmt: skip

@@ -95,11 +95,9 @@ class Monitor:
             await asyncio.sleep(min(DISK_PROBE_PERIOD_S, timeout_s / 2, period_s))
 
     def snapshot(self) -> Snapshot:
-        holders, registry, captures = self.accounting.holders, self.registry, self.captures
+        holders, jobs, captures = self.accounting.holders, self.registry.jobs, self.captures
         on_gpus = {job_id for held in holders.values() for job_id in held}
-        present = [
-            local for id_, local in registry.jobs.items() if local.processes or id_ in on_gpus
-        ]
+        present = [local for job_id, local in jobs.items() if local.processes or job_id in on_gpus]
         return Snapshot(
             sources=self.node.sources,
             driver_version=self.node.nvml.driver_version,
@@ -111,7 +109,7 @@ class Monitor:
             accounts=tuple(filter(None, (local.run.gpu_time for local in present))),
             processes=tuple(
                 ProcessSnapshot(job_id, rank, process.current_progress(), process.usage)
-                for job_id, local in registry.jobs.items()
+                for job_id, local in jobs.items()
                 for rank, process in local.by_rank()
             ),
             firings=self.episodes.firings,

@@ -21,7 +21,7 @@ from underrun.triggers.table import TRIGGERS, cooldown_group
 log = logging.getLogger(__name__)
 
 LEDGER_FILE = "ledger.json"
-_URGENCY = ("off", "waiting", "ok", "pending", "firing")
+URGENCY = {"off": 0, "waiting": 1, "ok": 2, "pending": 3, "firing": 4}
 
 
 class Episodes:
@@ -47,9 +47,7 @@ class Episodes:
         outcomes: dict[str, str] = {}
         local.triggers = []
         for trigger in TRIGGERS:
-            worst = max(
-                (each[trigger] for each in by_process), key=lambda one: _URGENCY.index(one.state)
-            )
+            worst = max((each[trigger] for each in by_process), key=lambda one: URGENCY[one.state])
             group, reason = cooldown_group(trigger), worst.reason
             if worst.state == "firing":
                 self._join_episode(local, trigger, worst)
@@ -98,7 +96,7 @@ class Episodes:
         """Adds a firing to its group's episode, or begins a new episode with it."""
         rule, now = self._settings().triggers.by_name()[trigger], self._now()
         earlier = local.episodes.get(rule.cooldown_group)
-        if earlier and earlier.add_trigger(trigger, now, judgement.window_s or 0.0):
+        if earlier and earlier.add_trigger(trigger, now, judgement.context.window_s or 0.0):
             return
         self.firings[trigger] += 1
         blocked = self.why_blocked(local, trigger)
@@ -114,7 +112,7 @@ class Episodes:
         episode = local.episodes[cooldown_group(trigger)]
         if blocked := episode.why_blocked(self._now()) or self.why_blocked(local, trigger):
             return blocked
-        plan = CapturePlan(trigger, judgement.reason, evidence=judgement)
+        plan = CapturePlan(trigger, judgement.reason, context=judgement.context)
         episode.capture_id = self.capture(local, plan)
         return f"capturing it as {episode.capture_id}"
 

@@ -2,7 +2,6 @@
 
 import gzip
 import zlib
-from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -10,29 +9,16 @@ from msgspec.structs import replace
 from underrun.analysis import combine
 from underrun.errors import UnderrunError
 from underrun.records.analysis import JobAnalysis
-from underrun.records.captures import ANALYSIS_FILE, Capture, CapturedNode
-from underrun.records.cluster import JOINING_FILE, JoinRequest, NodeSummary, describe, reason_for
+from underrun.records.captures import Capture, CapturedNode
+from underrun.records.cluster import JoinRequest, NodeSummary, describe, reason_for
 from underrun.records.jobs import whole_job
-from underrun.store import disk
 
 MAX_PROCESSES = 256
 """In the job's record, which the daemon decodes for each listing. The analysis has every rank."""
 
 
-def join_in(directory: Path, capture: Capture) -> Capture:
-    """Replaces the `JoinRequest` in the capture's directory with the job's analysis."""
-    received = directory / JOINING_FILE
-    try:
-        joining = msgspec.msgpack.decode(received.read_bytes(), type=JoinRequest)
-    finally:
-        received.unlink()
-    capture, analysis = join(capture, joining)
-    disk.write_file(directory / ANALYSIS_FILE, gzip.compress(msgspec.json.encode(analysis), 3))
-    return capture
-
-
-def join(capture: Capture, joining: JoinRequest) -> tuple[Capture, JobAnalysis]:
-    nodes, summaries = _decode_summaries(joining)
+def join_summaries(capture: Capture, request: JoinRequest) -> tuple[Capture, JobAnalysis]:
+    nodes, summaries = _decode_summaries(request)
     if not summaries:
         raise UnderrunError(f"no node gave a summary: {describe(nodes)}")
     analyses = [summary.analysis for summary in summaries]
@@ -45,7 +31,7 @@ def join(capture: Capture, joining: JoinRequest) -> tuple[Capture, JobAnalysis]:
     capture = replace(
         capture,
         state="done",
-        reason=reason_for(joining.alarm),
+        reason=reason_for(request.alarm),
         job=whole_job([capture.job, *(part.job for part in parts)]),
         pids=tuple(pid for part in parts for pid in part.pids),
         verdict=analysis.verdict,
@@ -55,10 +41,10 @@ def join(capture: Capture, joining: JoinRequest) -> tuple[Capture, JobAnalysis]:
     return capture, analysis
 
 
-def _decode_summaries(joining: JoinRequest) -> tuple[list[CapturedNode], list[NodeSummary]]:
+def _decode_summaries(request: JoinRequest) -> tuple[list[CapturedNode], list[NodeSummary]]:
     nodes, summaries = [], []
-    for node in joining.nodes:
-        if data := joining.summaries.get(node.address):
+    for node in request.nodes:
+        if data := request.summaries.get(node.address):
             try:
                 summaries.append(msgspec.json.decode(gzip.decompress(data), type=NodeSummary))
             except (OSError, EOFError, ValueError, zlib.error) as error:

@@ -17,9 +17,13 @@ async def running(monitor: Monitor) -> AsyncIterator[Monitor]:
     connections = Connections(monitor)
     socket = SocketKeeper(monitor, connections.serve)
     async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(monitor.storage.close)
+        stack.push_async_callback(monitor.resolver.close)
+        # The store marks the captures that were under way as failed when it is next opened.
+        stack.push_async_callback(tasks.cancel, monitor.captures.under_way.values())
+        stack.push_async_callback(tasks.cancel, connections.tasks)
+        stack.push_async_callback(socket.close)
         opening = asyncio.create_task(_open_store(monitor))
-        for part in (monitor.storage, monitor.resolver, monitor.captures, connections, socket):
-            stack.push_async_callback(part.close)
         stack.push_async_callback(tasks.cancel, [opening])
         with contextlib.suppress(NoAnswer):  # All else starts, and the store opens when it can.
             await monitor.storage.thread.unless_hung(asyncio.shield(opening))

@@ -73,14 +73,13 @@ class NodeReadings:
         if allocated is not None and free and None not in free:
             spare = (process.progress.gpu_reserved_bytes or allocated) - allocated
             headroom = spare + sum(filter(None, free))
-        process.points.append(ProcessPoint(time.time(), process.usage, allocated, headroom))
-        process.watch.observe_memory(
-            now, process.pid, process.points[-1], self._settings().triggers
-        )
+        point = ProcessPoint(time.time(), process.usage, allocated, headroom)
+        process.points.append(point)
+        process.watch.observe_memory(now, process.pid, point, self._settings().triggers)
         return process.usage is not None
 
     def match_gpus(self, process: AgentProcess) -> None:
-        """Prefers NVML's list. The agent's drops stray contexts, and stands in for hidden pids."""
+        """The agent's claim narrows NVML's list, or replaces it if NVML cannot see the pid."""
         if self.nvml.gpus:
             named = {_normalized(uuid) for uuid in process.report.gpus}
             claimed = {uuid for uuid in self._devices if _normalized(uuid) in named}
@@ -103,10 +102,14 @@ class NodeReadings:
             return None
         return min(max((busy_s - then[0]) / (observed_s - then[1]), 0.0), 1.0)
 
-    def context(self, processes: list[AgentProcess]) -> NodeContext:
+    def context(self, processes: list[AgentProcess], known: NodeContext) -> NodeContext:
+        """Adds the readings about these processes, up to now, to what is `known`."""
+        for process in processes:
+            self.sample_process(process)
         gpus = {gpu.uuid: gpu for process in processes for gpu in self.gpus_of(process)}
         pids = {process.pid for process in processes}
-        return NodeContext(
+        return replace(
+            known,
             gpus=tuple(only_processes(gpu, pids) for gpu in gpus.values()),
             host=self.host,
             gpu_history={uuid: tuple(self.gpu_history.get(uuid, ())) for uuid in gpus},
@@ -119,10 +122,9 @@ class NodeReadings:
         now, history = time.time(), self.gpu_history
         self._devices, self._listed, self.gpu_history = {}, {}, {}
         for gpu in self.nvml.gpus:
-            points = self.gpu_history[gpu.uuid] = history.get(gpu.uuid) or deque(maxlen=POINTS)
-            points.append(
-                GpuPoint(now, gpu.utilization_ratio, gpu.memory_used_bytes, gpu.slowed_by)
-            )
+            point = GpuPoint(now, gpu.utilization_ratio, gpu.memory_used_bytes, gpu.slowed_by)
+            self.gpu_history[gpu.uuid] = history.get(gpu.uuid) or deque(maxlen=POINTS)
+            self.gpu_history[gpu.uuid].append(point)
             for uuid in (gpu.uuid, *(instance.uuid for instance in gpu.mig_instances)):
                 self._devices[uuid] = gpu
             for listed in gpu.processes or ():
@@ -131,9 +133,8 @@ class NodeReadings:
 
 def only_processes(gpu: GpuSample, pids: set[int]) -> GpuSample:
     """Without other people's processes."""
-    if gpu.processes is None:
-        return gpu
-    return replace(gpu, processes=tuple(p for p in gpu.processes if p.pid in pids))
+    own = gpu.processes and tuple(process for process in gpu.processes if process.pid in pids)
+    return replace(gpu, processes=own)
 
 
 def _normalized(uuid: str) -> str:

@@ -40,7 +40,6 @@ class AgentProcess:
         self.rendezvous = hello.claims.get("MASTER_ADDR"), hello.claims.get("MASTER_PORT")
         """Tells apart the process groups of one job."""
         self.report = Report(Progress())
-        self.reported_at = 0.0
         self.silent_s = 0.0
         """Counted by the monitor's cycles, so that a monitor that was stopped blames nobody."""
         self.uploading = False
@@ -55,7 +54,6 @@ class AgentProcess:
         self.usage: ProcessUsage | None = None
         self.points: deque[ProcessPoint] = deque(maxlen=POINTS)
         self.sampled_at = float("-inf")
-        self.samples_per_second: float | None = None
         self.delivery: Delivery | None = None
         self.gone = False
 

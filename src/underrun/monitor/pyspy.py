@@ -1,12 +1,12 @@
 """Stacks of a process whose agent cannot run, by py-spy, where that is installed and permitted."""
 
-import gzip
 import shutil
 import time
 
 import msgspec
 from msgspec.structs import replace
 
+from underrun import stored
 from underrun.errors import UnderrunError
 from underrun.monitor.children import run_child
 from underrun.records import Record
@@ -43,21 +43,21 @@ async def record(pid: int, rank: int | None, steps: int) -> bytes:
         threads = msgspec.json.decode(dump, type=list[_Thread])
     except (UnderrunError, msgspec.DecodeError) as error:
         raise UnderrunError(f"py-spy failed ({error}); it needs CAP_SYS_PTRACE") from error
-    threads = [thread for thread in threads if not _is_agents(thread)]
+    threads = [thread for thread in threads if not _is_agent_thread(thread)]
     frames: dict[Frame, int] = {}
     stacks = tuple(
-        tuple(frames.setdefault(_frame(f), len(frames)) for f in thread.frames if not _ours(f))
+        tuple(frames.setdefault(_frame(f), len(frames)) for f in thread.frames if not _in_agent(f))
         for thread in threads
     )
-    suspect = max(threads, key=lambda t: (t.owns_gil, t.thread_name == "MainThread"), default=None)
+    training = max(threads, key=lambda t: (t.owns_gil, t.thread_name == "MainThread"), default=None)
     named = tuple(
-        Thread(thread.thread_name or "native", thread is suspect, index)
+        Thread(thread.thread_name or "native", thread is training, index)
         for index, thread in enumerate(threads)
     )
     recording = Recording(
         taken_at=time.time(), now_s=0.0, frames=tuple(frames), stacks=stacks, threads=named
     )
-    return gzip.compress(msgspec.json.encode(replace(recording, step_count=steps, rank=rank)))
+    return stored.encode(replace(recording, step_count=steps, rank=rank))
 
 
 def _frame(frame: _Frame) -> Frame:
@@ -65,10 +65,10 @@ def _frame(frame: _Frame) -> Frame:
     return Frame(frame.filename, frame.line, frame.name, library)
 
 
-def _ours(frame: _Frame) -> bool:
+def _in_agent(frame: _Frame) -> bool:
     return "underrun/agent/" in frame.filename
 
 
-def _is_agents(thread: _Thread) -> bool:
+def _is_agent_thread(thread: _Thread) -> bool:
     """Only an older agent's thread has a name."""
-    return thread.thread_name == "underrun" or any(map(_ours, thread.frames[-1:]))
+    return thread.thread_name == "underrun" or any(map(_in_agent, thread.frames[-1:]))

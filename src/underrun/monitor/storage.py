@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from underrun import stored
 from underrun.disk_thread import DiskThread
 from underrun.errors import NoAnswer, UnderrunError
 from underrun.protocol import MAX_FRAME_BYTES
@@ -47,8 +48,8 @@ class Storage:
         async def load() -> None:
             loading = self.thread.submit(lambda: self._opened().load_state(name))
             try:
-                if stored := await asyncio.wrap_future(loading):
-                    apply(msgspec.json.decode(stored, type=kind))
+                if data := await asyncio.wrap_future(loading):
+                    apply(msgspec.json.decode(data, type=kind))
             except (UnderrunError, ValueError) as error:
                 log.warning("%s, as %s cannot be read: %s", if_lost, name, error)
 
@@ -147,9 +148,6 @@ class Storage:
 
 
 def _read_chunk(path: Path, start: int, stop: int) -> bytes:
-    try:
-        with path.open("rb") as file:
-            file.seek(start)
-            return file.read(min(stop - start, MAX_FRAME_BYTES))
-    except OSError as error:
-        raise UnderrunError(f"{path.name} cannot be read: {error.strerror}.") from error
+    with stored.explained(path.name), path.open("rb") as file:
+        file.seek(start)
+        return file.read(min(stop - start, MAX_FRAME_BYTES))

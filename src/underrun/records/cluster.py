@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, convert
 
 from underrun.records import Record
 from underrun.records.analysis import Analysis
 from underrun.records.captures import Capture, CapturedNode
-from underrun.records.causes import Cause
 from underrun.records.messages import CaptureOptions, Count, Name, Target
 
 MAX_ALERT_KEYS = 256
@@ -37,7 +36,7 @@ class CaptureRequest(CaptureOptions, frozen=True, forbid_unknown_fields=True, om
 
     @property
     def options(self) -> CaptureOptions:
-        return CaptureOptions(*(getattr(self, name) for name in CaptureOptions.__struct_fields__))
+        return convert(self, CaptureOptions, from_attributes=True)
 
 
 class Outcome(Record, frozen=True):
@@ -131,4 +130,5 @@ class JobCause(Record, frozen=True):
     """Tells a node the job's cause, which its own ranks may not show."""
 
     job_id: Name
-    cause: Cause
+    cause: Name
+    """Kept as text if it is unknown here."""

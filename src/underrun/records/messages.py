@@ -88,7 +88,7 @@ class Target(Record, frozen=True):
 
 
 class GetStatus(Record, frozen=True, tag="status"):
-    pass
+    """Asks for a `status.Status`."""
 
 
 class TakeCapture(Record, frozen=True, tag="capture"):

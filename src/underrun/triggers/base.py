@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from underrun.records import Record
-from underrun.records.recording import Growth
+from underrun.records.recording import Growth, NodeContext
 from underrun.records.snapshot import Progress
 from underrun.records.status import State
 from underrun.settings.schema import Period, Switch
@@ -29,12 +29,11 @@ class Readings:
 
 
 class Judgement(Record, frozen=True):
-    """What one trigger makes of one process. A capture stores the last two fields as evidence."""
+    """What one trigger makes of one process. Its capture stores `context` for the analysis."""
 
     state: State
     reason: str
-    window_s: float | None = None
-    growth: Growth | None = None
+    context: NodeContext = NodeContext()
 
 
 class BaseTrigger(Record, frozen=True):
@@ -59,7 +58,7 @@ class BaseTrigger(Record, frozen=True):
         """Fires once the rate has stayed below `floor` for `for_s`. `say` words a mean rate."""
         if low := stayed_below(series.slices, floor, self.for_s):
             reason = f"{say(mean(low))}, over {duration(span_s(low))}"
-            return Judgement("firing", reason, window_s=span_s(low))
+            return Judgement("firing", reason, NodeContext(window_s=span_s(low)))
         needed = duration(self.for_s)
         if (latest := window(series.slices, self.for_s)) is None:
             return Judgement("waiting", f"needs {needed} and three steps of readings")

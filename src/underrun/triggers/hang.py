@@ -1,5 +1,6 @@
 """The `hang` trigger."""
 
+from underrun.records.recording import NodeContext
 from underrun.settings.schema import Period
 from underrun.text import duration
 from underrun.triggers.base import BaseTrigger, Judgement, Readings
@@ -23,4 +24,5 @@ class HangTrigger(BaseTrigger, frozen=True):
         reason = f"no progress for {duration(stalled_s)}"
         if stalled_s < limit_s:
             return Judgement("ok", f"{reason}, and the limit is {duration(limit_s)}")
-        return Judgement("firing", f"{reason} after step {progress.steps:,}", window_s=stalled_s)
+        reason += f" after step {progress.steps:,}"
+        return Judgement("firing", reason, NodeContext(window_s=stalled_s))

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from itertools import pairwise
 
+from underrun.records.recording import NodeContext
 from underrun.settings.schema import Period
 from underrun.text import duration, size
 from underrun.triggers.base import BaseTrigger, Judgement, Readings
@@ -32,7 +33,7 @@ class MemoryGrowthTrigger(BaseTrigger, frozen=True):
         reason = f"{where} memory grows by {size(growth.bytes_per_second * 60)} a minute"
         if growth.seconds_left is not None:
             reason += f", and runs out in {duration(growth.seconds_left)}"
-        return Judgement("firing", reason, growth=growth)
+        return Judgement("firing", reason, NodeContext(growth=growth))
 
 
 def growth_rate(readings: Sequence[tuple[float, int]], for_s: float) -> float | None:

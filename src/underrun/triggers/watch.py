@@ -22,21 +22,24 @@ class Watch(Readings):
 
     def __init__(self) -> None:
         super().__init__()
-        self._reported_at: float | None = None
+        self.reported_at = 0.0
+        self.samples_per_second: float | None = None
         self._memory: dict[str, deque[tuple[float, int]]] = {"gpu": deque(), "host": deque()}
 
     def observe(
         self, now: float, progress: Progress, utilization: float | str | None, rules: Triggers
     ) -> None:
         """`utilization` is that of its GPUs, or why it is unknown, or `None` if not read anew."""
-        before, since = self.progress, self._reported_at
+        before, since = self.progress, self.reported_at
         warm = self._warmup_left_s(rules) <= 0
-        self.progress, self._reported_at = progress, now
+        self.progress, self.reported_at = progress, now
         if utilization is not None:
             self.latest_utilization = utilization
-        if since is None or now <= since or not warm:
-            return
         steps, seconds = progress.steps - before.steps, progress.step_seconds - before.step_seconds
+        if progress.samples is not None and before.samples is not None and seconds > 0:
+            self.samples_per_second = (progress.samples - before.samples) / seconds
+        if not warm or now <= since:  # Before its first report, no process is warm.
+            return
         if steps > 0 and seconds > 0:
             slow, piece = rules.slowdown, Slice(seconds, steps, steps / seconds)
             self.step_rate.add(piece, slow.for_s, 1 / slow.factor, slow.for_s)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import ssl
 import time
 from collections.abc import AsyncIterator
 from typing import TypeVar
@@ -54,7 +53,7 @@ class Server:
 
     def __init__(self, auth: Auth, security: Tls) -> None:
         self.tokens = read_tokens(auth)
-        self._context: ssl.SSLContext | None = tls.for_server(security)
+        self._context = tls.for_server(security)
         self._security = security
         self._rates = Rates()
 
