@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import wait_until
 
-from underrun.triggers.policy import Entry
+from underrun.triggers.policy import LedgerEntry
 from underrun.web import alerts
 
 
@@ -110,7 +110,7 @@ def test_a_job_that_hangs_is_not_under_the_cooldown_of_slow_ones(auth):
             (job,) = wait_until(lambda: daemon.status()["jobs"], "the job")
         daemon.stop()
         job = job["job"]
-        slow = Entry(time.time(), job["owner"], job["id"], "speed", "input")
+        slow = LedgerEntry(time.time(), job["owner"], job["id"], "speed", "input")
         (state := daemon.directory / "data" / "state").mkdir(exist_ok=True)
         (state / "ledger.json").write_bytes(msgspec.json.encode([slow]))
         daemon.start()
@@ -141,7 +141,7 @@ def test_any_body_is_refused_or_each_alert_is_accounted_for(items):
         notification = msgspec.json.decode(json.dumps({"alerts": items}), type=alerts.Notification)
     except ValueError:
         return
-    aimed, passed = notification.sort()
+    aimed, passed = notification.by_target()
     assert len(passed) + sum(map(len, aimed.values())) == len(items)
     for target, some in aimed.items():
         assert target.job or target.gpu, "an empty target would match every job"

@@ -1,9 +1,7 @@
 """The routes for people, scripts and Alertmanager. `docs/api.md` describes them."""
 
-import asyncio
 import contextlib
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,47 +10,38 @@ from aiohttp import web
 
 from underrun import stored
 from underrun.daemon.alerts import Alerts
-from underrun.daemon.control import Control
-from underrun.daemon.state import State
 from underrun.errors import NoAnswer, UnderrunError
+from underrun.monitor.capture_request import CapturePlan
+from underrun.monitor.control import CAPTURES_PER_MINUTE, Control
+from underrun.monitor.core import Monitor
 from underrun.rates import Rate
 from underrun.records.captures import ANALYSIS_FILE, CONTEXT_FILE, Capture
 from underrun.records.cluster import CaptureRequest, Outcome, reason_for
-from underrun.records.messages import CaptureOptions
 from underrun.web import alerts
 from underrun.web.server import Refusal, json_response, read_json
 
 DEFAULT_LIMIT, MAX_LIMIT = 100, 1000
-CAPTURES_PER_MINUTE = 30
 
 
-class Api:
-    def __init__(self, state: State, control: Control, remembered: Alerts) -> None:
-        self._state, self._control, self._alerts = state, control, remembered
+class ApiRoutes:
+    """The routes under `/api/v1`, but for the gateway's. Whoever holds a token sees every job."""
+
+    def __init__(self, monitor: Monitor, remembered: Alerts) -> None:
+        self._monitor, self._control, self._alerts = monitor, Control(monitor), remembered
         self._rate = Rate(CAPTURES_PER_MINUTE / 60, CAPTURES_PER_MINUTE)
 
-    def routes(self) -> list[web.RouteDef]:
-        return [
-            web.get("/api/v1/status", self._status),
-            web.get("/api/v1/captures", self._list),
-            web.post("/api/v1/captures", self._capture),
-            web.get("/api/v1/captures/{id}", self._show),
-            web.get("/api/v1/captures/{id}/files/{name}", self._file),
-            web.post("/api/v1/alerts", self._alert),
-        ]
-
-    async def _status(self, _: web.Request) -> web.Response:
+    async def status(self, _: web.Request) -> web.Response:
         return json_response(self._control.status())
 
-    async def _list(self, request: web.Request) -> web.Response:
+    async def list_captures(self, request: web.Request) -> web.Response:
         return json_response(await listed_captures(self._control, request))
 
-    async def _show(self, request: web.Request) -> web.Response:
+    async def show(self, request: web.Request) -> web.Response:
         return json_response(await named_capture(self._control, request))
 
-    async def _file(self, request: web.Request) -> web.Response:
+    async def file(self, request: web.Request) -> web.Response:
         """Not a FileResponse, whose sendfile would block the loop on a disk that hangs."""
-        storage = self._state.storage
+        storage = self._monitor.storage
         with _refused_with(404):
             path = await self._control.file(request.match_info["id"], request.match_info["name"])
         with _refused_with(410, f". {stored.RESTORE}."):
@@ -73,31 +62,30 @@ class Api:
             content_type="application/octet-stream",
         )
 
-    async def _capture(self, request: web.Request) -> web.Response:
+    async def capture(self, request: web.Request) -> web.Response:
         wanted = await read_json(request, CaptureRequest)
         if not self._control.select(wanted.target):
             raise Refusal(404, self._control.why_no_match(wanted.target))
         if not self._rate.allows():
             raise Refusal(429, f"Over {CAPTURES_PER_MINUTE} captures a minute. Try again later.")
         with _refused_with(409):
-            started = self._control.start_captures(wanted.target, wanted.options)
-        return json_response(await asyncio.gather(*map(self._state.captures.wait, started)))
+            return json_response(await self._control.take_captures(wanted.target, wanted.options))
 
-    async def _alert(self, request: web.Request) -> web.Response:
-        aimed, outcomes = (await read_json(request, alerts.Notification)).sort()
+    async def alert(self, request: web.Request) -> web.Response:
+        by_target, outcomes = (await read_json(request, alerts.Notification)).by_target()
         by_job: dict[str, list[alerts.Alert]] = defaultdict(list)
-        for target, some in aimed.items():
-            matches = self._control.select(target)
-            for _, processes in matches:
-                by_job[processes[0].job.id] += some
+        for target, some in by_target.items():
+            for local, _ in (matches := self._control.select(target)):
+                by_job[local.job.id] += some
             if not matches:
                 outcomes.append(Outcome(some[0].name, target.job, reason=alerts.NO_MATCH))
         for job_id, some in by_job.items():
-            local, alarm = self._state.registry.jobs[job_id], alerts.alarm(some)
-            if held := self._alerts.holds_back(local, alarm):
-                outcomes.append(Outcome(alarm.name, job_id, reason=held))
+            local, alarm = self._monitor.registry.jobs[job_id], alerts.alarm(some)
+            if blocked := self._alerts.why_blocked(local, alarm):
+                outcomes.append(Outcome(alarm.name, job_id, reason=blocked))
             else:
-                capture_id = self._alerts.capture(local, alarm, reason_for(alarm), CaptureOptions())
+                plan = CapturePlan("alert", reason_for(alarm))
+                capture_id = self._alerts.capture(local, alarm, plan)
                 outcomes.append(Outcome(alarm.name, job_id, capture_id))
         return alerts.answer(outcomes)
 
@@ -112,7 +100,7 @@ def _checked_size(path: Path) -> int:
 
 async def listed_captures(control: Control, request: web.Request) -> list[Capture]:
     limit = request.query.get("limit", str(DEFAULT_LIMIT))
-    if not (re.fullmatch("[0-9]{1,4}", limit) and int(limit) <= MAX_LIMIT):
+    if not (limit.isdecimal() and len(limit) <= 4 and int(limit) <= MAX_LIMIT):
         raise Refusal(400, f"limit must be a whole number up to {MAX_LIMIT}.")
     return await control.captures(int(limit), request.query.get("job_id") or None)
 

@@ -1,16 +1,16 @@
 """Posts each verdict to a URL, and tries again while the receiver is down."""
 
 import asyncio
+import html
 import logging
-from collections.abc import Callable
 
 import aiohttp
 import msgspec
 
-from underrun.daemon.state import State
 from underrun.errors import UsageError
+from underrun.monitor.core import Monitor
 from underrun.records.captures import Capture, Verdict
-from underrun.settings import Settings, schema, values
+from underrun.settings import schema, values
 from underrun.settings.files import MAX_TOKEN_FILE_BYTES, read_text
 from underrun.text import printable
 
@@ -20,6 +20,7 @@ DELAYS_S = (0, 1, 4, 15, 60, 240, 600)
 """Before each attempt."""
 TIMEOUT_S = 10.0
 MAX_PENDING = 100
+JSON_FIELDS = ("id", "trigger", "reason", "created_at", "node", "job", "verdict")
 _WORTH_RETRYING = (408, 429)
 """Beside the server's own errors."""
 
@@ -35,35 +36,31 @@ def read_url(webhook: schema.Webhook) -> str | None:
         raise UsageError(f"The URL file {name} should hold only {expected}.") from None
 
 
-class Webhook:
-    def __init__(self, state: State, url: str | None) -> None:
+class WebhookSender:
+    """Listens for captures, and keeps a task for each post that is not yet delivered."""
+
+    def __init__(self, monitor: Monitor, url: str | None) -> None:
         self.url = url
         self.parts: set[str] = set()
-        """Captures under way that are one node's part of a job's. Only the whole is told."""
-        self._state = state
-        self._pending: set[asyncio.Task[None]] = set()
-        state.captures.listeners.append(self.tell)
+        """Captures under way that are one node's part of a job's. Only the whole is posted."""
+        self.pending: set[asyncio.Task[None]] = set()
+        self._monitor = monitor
+        monitor.captures.listeners.append(self.post)
 
-    def tell(self, capture: Capture) -> None:
+    def post(self, capture: Capture) -> None:
         if capture.id in self.parts:
             self.parts.remove(capture.id)
         elif self.url and capture.verdict:
-            if len(self._pending) >= MAX_PENDING:
+            if len(self.pending) >= MAX_PENDING:
                 log.error("The webhook is %d behind, so it skips %s", MAX_PENDING, capture.id)
                 return
-            settings = self._state.settings
-            link = report_url(settings, self._state.listen, capture)
-            body = msgspec.json.encode(
-                _FORMS[settings.webhook.format](capture, capture.verdict, link)
-            )
-            task = asyncio.create_task(self._deliver(capture.id, body))
-            self._pending.add(task)
-            task.add_done_callback(self._pending.discard)
-
-    async def close(self) -> None:
-        for task in self._pending:
-            task.cancel()
-        await asyncio.gather(*self._pending, return_exceptions=True)
+            link = report_url(self._monitor, capture)
+            body = {name: getattr(capture, name) for name in JSON_FIELDS} | {"report_url": link}
+            if self._monitor.settings.webhook.format == "slack":
+                body = slack_form(capture, capture.verdict, link)
+            task = asyncio.create_task(self._deliver(capture.id, msgspec.json.encode(body)))
+            self.pending.add(task)
+            task.add_done_callback(self.pending.discard)
 
     async def _deliver(self, capture_id: str, body: bytes) -> None:
         for delay_s in DELAYS_S:
@@ -83,11 +80,11 @@ class Webhook:
         log.error("The webhook for %s is given up. Check `webhook` in the settings", capture_id)
 
 
-def report_url(settings: Settings, listen: str, capture: Capture) -> str | None:
+def report_url(monitor: Monitor, capture: Capture) -> str | None:
     """`None` while no token is set, as reports are not served then."""
-    if settings.auth == schema.Auth():
+    if (settings := monitor.settings).auth == schema.Auth():
         return None
-    host, _, port = listen.rpartition(":")
+    host, _, port = monitor.listen.rpartition(":")
     host = "{node}" if host in ("0.0.0.0", "[::]") else host
     base = settings.external_url or f"http{'s' if settings.tls.cert_file else ''}://{host}:{port}"
     return f"{base.replace('{node}', capture.node).rstrip('/')}/captures/{capture.id}"
@@ -95,40 +92,19 @@ def report_url(settings: Settings, listen: str, capture: Capture) -> str | None:
 
 async def _post(url: str, body: bytes) -> int:
     headers, timeout = {"Content-Type": "application/json"}, aiohttp.ClientTimeout(TIMEOUT_S)
-    async with (
-        aiohttp.ClientSession(timeout=timeout, trust_env=True) as session,
-        session.post(url, data=body, headers=headers, allow_redirects=False) as response,
-    ):
-        return response.status
-
-
-def json_form(capture: Capture, verdict: Verdict, link: str | None) -> dict[str, object]:
-    shown = ("id", "trigger", "reason", "created_at", "node", "job")
-    return {name: getattr(capture, name) for name in shown} | {
-        "verdict": verdict,
-        "report_url": link,
-    }
+    async with aiohttp.ClientSession(headers=headers, timeout=timeout, trust_env=True) as session:
+        return (await session.post(url, data=body, allow_redirects=False)).status
 
 
 def slack_form(capture: Capture, verdict: Verdict, link: str | None) -> dict[str, object]:
     job = capture.job
-    owner = job.user or job.namespace or job.owner
-    lines = [
-        f"*{verdict.cause}*: job {_escape(job.id)} of {_escape(owner)}, "
-        f"on {_escape(verdict.node or capture.node)} ({capture.trigger})",
-        _escape(verdict.summary),
-        _escape(verdict.advice),
-        f"<{_escape(link)}|Open the report>" if link else f"`underrun show {capture.id}`",
-    ]
-    return {"text": "\n".join(filter(None, lines))}
+    owner, node = job.user or job.namespace or job.owner, verdict.node or capture.node
+    heading = f"*{verdict.cause}*: job {job.id} of {owner}, on {node} ({capture.trigger})"
+    lines = [_escape(line) for line in (heading, verdict.summary, verdict.advice) if line]
+    lines.append(f"<{_escape(link)}|Open the report>" if link else f"`underrun show {capture.id}`")
+    return {"text": "\n".join(lines)}
 
 
 def _escape(text: str) -> str:
     """Slack takes what is in angle brackets as a link or a mention."""
-    return printable(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-
-
-_FORMS: dict[str, Callable[[Capture, Verdict, str | None], object]] = {
-    "json": json_form,
-    "slack": slack_form,
-}
+    return html.escape(printable(text), quote=False)

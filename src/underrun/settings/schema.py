@@ -30,31 +30,6 @@ class Sampling(Record, frozen=True):
     timeout_s: Period = 5.0
 
 
-class Rule(Record, frozen=True):
-    enabled: Switch = True
-    for_s: Period = 30.0
-
-
-class LowUtilization(Rule, frozen=True):
-    below: Ratio = 0.5
-
-
-class UtilizationDrop(Rule, frozen=True):
-    by: Ratio = 0.3
-
-
-class Slowdown(Rule, frozen=True):
-    factor: Annotated[float, values.factor] = 1.5
-
-
-class Hang(Rule, frozen=True):
-    for_s: Period = 5 * 60.0
-
-
-class MemoryGrowth(Rule, frozen=True):
-    for_s: Period = 10 * 60.0
-
-
 class Budget(Record, frozen=True):
     """Captures in an hour that nobody asked for."""
 
@@ -62,16 +37,13 @@ class Budget(Record, frozen=True):
     per_owner: HourlyCount = 6
 
 
-class Triggers(Record, frozen=True):
+class TriggerPolicy(Record, frozen=True):
+    """What holds for all triggers. `triggers.table` adds a section for each."""
+
     observe_only: Switch = False
     warmup_s: Delay = 2 * 60.0
     cooldown_s: Delay = 15 * 60.0
     budget: Budget = Budget()
-    low_utilization: LowUtilization = LowUtilization()
-    utilization_drop: UtilizationDrop = UtilizationDrop()
-    slowdown: Slowdown = Slowdown()
-    hang: Hang = Hang()
-    memory_growth: MemoryGrowth = MemoryGrowth()
 
 
 class Capturing(Record, frozen=True):
@@ -113,7 +85,9 @@ class Metrics(Record, frozen=True):
     dcgm_names: Switch = False
 
 
-class Settings(Record, frozen=True):
+class BaseSettings(Record, frozen=True):
+    """All but `triggers`, which `monitor.settings.Settings` adds."""
+
     listen: Annotated[Address, values.address] = Address("127.0.0.1", DAEMON_PORT)
     socket: Annotated[Path, values.path, values.socket_path] = field(
         default_factory=paths.default_socket
@@ -121,7 +95,6 @@ class Settings(Record, frozen=True):
     data_dir: Annotated[Path, values.path] = field(default_factory=paths.default_data_dir)
     data_dir_timeout_s: Period = 10.0
     sampling: Sampling = Sampling()
-    triggers: Triggers = Triggers()
     capture: Capturing = Capturing()
     retention: Retention = Retention()
     auth: Auth = Auth()

@@ -1,0 +1,148 @@
+"""Judges each job every cycle, and captures it unasked when policy allows."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from underrun.monitor.capture_request import CapturePlan
+from underrun.monitor.captures import Captures
+from underrun.monitor.causes import Causes
+from underrun.monitor.process import AgentProcess
+from underrun.monitor.registry import LocalJob
+from underrun.monitor.settings import Settings
+from underrun.monitor.storage import Storage
+from underrun.records.captures import Capture, Trigger
+from underrun.records.status import TriggerState
+from underrun.triggers.base import SPEED, Judgement
+from underrun.triggers.policy import Episode, Ledger, LedgerEntry
+from underrun.triggers.table import TRIGGERS, cooldown_group
+
+log = logging.getLogger(__name__)
+
+LEDGER_FILE = "ledger.json"
+URGENCY = {"off": 0, "waiting": 1, "ok": 2, "pending": 3, "firing": 4}
+
+
+class Episodes:
+    """Groups a job's firings into episodes, and captures each within cooldown and budget."""
+
+    def __init__(
+        self, settings: Callable[[], Settings], captures: Captures, causes: Causes, storage: Storage
+    ) -> None:
+        self.firings: Counter[Trigger] = Counter()
+        self._settings, self._captures, self._storage = settings, captures, storage
+        self._causes = causes
+        # Wall time, to compare with an earlier daemon's, but immune to jumps from here on.
+        self._epoch = time.time() - time.monotonic()
+        self._ledger = Ledger([], self._now())
+        self._under_way: dict[str, tuple[LedgerEntry, LocalJob]] = {}
+        captures.listeners.append(self._on_capture)
+        storage.restore(LEDGER_FILE, list[LedgerEntry], self._restore, "Cooldowns start afresh")
+
+    def review(self, local: LocalJob) -> None:
+        rules, now = self._settings().triggers, self._now()
+        stalled_s = _stalled_s(local.processes)
+        by_process = [p.watch.judge(rules, stalled_s[p], p.silent_s) for p in local.processes]
+        outcomes: dict[str, str] = {}
+        local.triggers = []
+        for trigger in TRIGGERS:
+            worst = max((each[trigger] for each in by_process), key=lambda one: URGENCY[one.state])
+            group, reason = cooldown_group(trigger), worst.reason
+            if worst.state == "firing":
+                self._join_episode(local, trigger, worst)
+                if group not in outcomes:
+                    outcomes[group] = self._capture_episode(local, trigger, worst)
+                reason += f"; {outcomes[group]}"
+            if worst.state in ("pending", "firing") and group in local.episodes:
+                local.episodes[group].seen_at = now
+            local.triggers.append(TriggerState(trigger, worst.state, reason))
+        for group, episode in list(local.episodes.items()):
+            if now - episode.seen_at > episode.ends_after_s and not local.capturing:
+                log.info("Job %s is well again (%s)", local.job.id, group)
+                del local.episodes[group]
+                if group == SPEED:
+                    self._causes.end_of_slowness(local)
+        longest_s = max((s for p, s in stalled_s.items() if p.progress.steps), default=None)
+        cooling_down = self._ledger.cooldown_left_s(local.job, SPEED, now, rules) > 0
+        self._causes.review(local, longest_s, cooling_down)
+
+    def why_blocked(self, local: LocalJob, trigger: Trigger) -> str | None:
+        """Why the job may not be captured unasked now."""
+        if local.capturing:
+            return f"capture {local.capturing} is under way"
+        if hang := self._storage.thread.hang:
+            return f"the store hangs ({hang})"
+        if not self._storage.is_open:
+            return "the store is still opening"
+        group, rules = self._group(local, trigger), self._settings().triggers
+        return self._ledger.why_blocked(local.job, group, self._now(), rules)
+
+    def capture(self, local: LocalJob, plan: CapturePlan) -> str:
+        """Starts a capture that spends cooldown and budget. Ask `why_blocked` first."""
+        capture_id = self._captures.start(local, plan)
+        group, rules = self._group(local, plan.trigger), self._settings().triggers
+        entry = self._ledger.reserve(local.job, group, self._now(), rules)
+        self._under_way[capture_id] = entry, local
+        return capture_id
+
+    def _group(self, local: LocalJob, trigger: Trigger) -> str:
+        """Whose cooldown applies. An alert may have any name, so the job's state decides."""
+        stalled_s = max(_stalled_s(local.processes).values(), default=0.0)
+        hangs = trigger == "alert" and stalled_s >= self._settings().triggers.hang.for_s
+        return cooldown_group("hang" if hangs else trigger)
+
+    def _join_episode(self, local: LocalJob, trigger: Trigger, judgement: Judgement) -> None:
+        """Adds a firing to its group's episode, or begins a new episode with it."""
+        rule, now = self._settings().triggers.by_name()[trigger], self._now()
+        earlier = local.episodes.get(rule.cooldown_group)
+        if earlier and earlier.add_trigger(trigger, now, judgement.context.window_s or 0.0):
+            return
+        self.firings[trigger] += 1
+        blocked = self.why_blocked(local, trigger)
+        outcome = f" It is not captured now: {blocked}." if blocked else ""
+        log.info("Job %s fires %s: %s.%s", local.job.id, trigger, judgement.reason, outcome)
+        fired = earlier.triggers if earlier else {trigger}
+        local.episodes[rule.cooldown_group] = Episode(
+            fired, began_at=now, seen_at=now, ends_after_s=0 if rule.ends_at_once else rule.for_s
+        )
+
+    def _capture_episode(self, local: LocalJob, trigger: Trigger, judgement: Judgement) -> str:
+        """Captures the episode if it may, and says what became of it."""
+        episode = local.episodes[cooldown_group(trigger)]
+        if blocked := episode.why_blocked(self._now()) or self.why_blocked(local, trigger):
+            return blocked
+        plan = CapturePlan(trigger, judgement.reason, context=judgement.context)
+        episode.capture_id = self.capture(local, plan)
+        return f"capturing it as {episode.capture_id}"
+
+    def _on_capture(self, capture: Capture) -> None:
+        if capture.id not in self._under_way:
+            return
+        entry, local = self._under_way.pop(capture.id)
+        cause = capture.verdict.cause if capture.verdict else None
+        self._ledger.complete(entry, cause)
+        if cause is None:
+            if (episode := local.episodes.get(entry.family)) and episode.capture_id == capture.id:
+                episode.retry_later(self._now())
+            return
+        if cause == "healthy" and (rule := TRIGGERS.get(capture.trigger)) and rule.uses_baseline:
+            for process in local.processes:
+                process.watch.reset_baselines()
+        self._storage.save_state(LEDGER_FILE, self._ledger.entries)
+
+    def _restore(self, entries: list[LedgerEntry]) -> None:
+        self._ledger = Ledger(entries, self._now())
+
+    def _now(self) -> float:
+        return self._epoch + time.monotonic()
+
+
+def _stalled_s(processes: list[AgentProcess]) -> dict[AgentProcess, float]:
+    """Ranks wait for each other, so none of them hangs while one validates or saves."""
+    groups = {p: p.rendezvous if p.is_distributed else p.pid for p in processes}
+    least: dict[object, float] = {}
+    for process, group in groups.items():
+        if (stalled_s := process.current_progress().stalled_s) is not None:
+            least[group] = min(stalled_s, least.get(group, stalled_s))
+    return {process: least.get(group, 0.0) for process, group in groups.items()}
