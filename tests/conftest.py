@@ -2,6 +2,10 @@ import pytest
 from harness import Daemon
 
 
+def pytest_addoption(parser):
+    parser.addoption("--update-golden", action="store_true", help="rewrite the golden files")
+
+
 @pytest.fixture
 def daemon():
     """A daemon of the test's own, with its triggers off."""

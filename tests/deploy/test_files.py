@@ -12,7 +12,7 @@ import yaml
 from harness import underrun
 from support import require_program
 
-from underrun.metrics.catalogue import CATALOGUE
+from underrun.metrics.scrape import CATALOGUE
 
 ROOT = Path(__file__).parents[2]
 PROMETHEUS = ROOT / "deploy/prometheus"
@@ -33,7 +33,7 @@ def test_prometheus_accepts_its_settings_and_the_rules_pass_their_tests():
 
 
 def test_the_rules_name_only_metrics_that_exist():
-    served = {m.name for groups in CATALOGUE.values() for group in groups for m in group.metrics}
+    served = {name for groups in CATALOGUE.values() for group in groups for name in group.metrics}
     named = set(re.findall(r"(?<!:)\bunderrun_\w+", (PROMETHEUS / "rules.yml").read_text()))
     assert named and named <= served
 

@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from underrun.metrics.catalogue import CATALOGUE
 from underrun.metrics.dcgm import DCGM
+from underrun.metrics.scrape import CATALOGUE
 
 MANUAL = Path(__file__).parents[2] / "docs/metrics.md"
 MARKER = "<!-- Generated from here on: python tests/metrics/test_manual.py -->\n"
 
 
 def rows(group):
-    for metric in group.metrics:
+    for name, metric in group.metrics.items():
         labels = ", ".join(f"`{label}`" for label in (*group.labels, metric.by) if label)
-        yield f"| `{metric.name}` | {metric.kind} | {labels} | {metric.help} |"
+        yield f"| `{name}` | {metric.kind} | {labels} | {metric.help} |"
 
 
 def manual():
@@ -29,7 +29,7 @@ def manual():
     labels = ", ".join(f"`{label}`" for label in DCGM.labels)
     lines += ["", "## dcgm-exporter's names", "", "Off by default, and for existing dashboards."]
     lines += [f"Their labels are {labels}.", "", "| Metric | Type | Meaning |", "|---|---|---|"]
-    lines += [f"| `{metric.name}` | {metric.kind} | {metric.help} |" for metric in DCGM.metrics]
+    lines += [f"| `{name}` | {m.kind} | {m.help} |" for name, m in DCGM.metrics.items()]
     return "\n".join(lines) + "\n"
 
 

@@ -1,1 +1,1 @@
-"""The metrics, each stated once, and their rendering from a snapshot."""
+"""The Prometheus metrics: each is declared once, and read from a snapshot of the daemon."""

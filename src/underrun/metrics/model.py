@@ -1,92 +1,82 @@
-"""How a metric is stated, and how it is written in the Prometheus text format.
-
-prometheus-client sorts and escapes the labels of every series anew, which alone takes more than
-a scrape's budget. Here each subject's labels are written once.
-"""
+"""How a metric is declared, and how it becomes one of prometheus-client's metric families."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
+
+from prometheus_client import Metric as Family
 
 from underrun.records.snapshot import Snapshot
 
 T = TypeVar("T")
+Samples = list[tuple[str, dict[str, str], float]]
+"""Of one subject: each sample's suffix to the name, its further labels, and its value."""
 
-
-class Histogram(NamedTuple):
-    bounds: tuple[float, ...]
-    counts: tuple[int, ...]
-    """Per bucket, then the overflow. Not cumulative."""
-    sum: float
+DECIMALS = 6
+"""Keeps a microsecond, and drops the noise of float arithmetic."""
 
 
 @dataclass(frozen=True)
 class Metric(Generic[T]):
+    """One figure of a subject, such as a GPU's power. A name in `_total` makes it a counter."""
+
     name: str
-    read: Callable[[T], float | Mapping[Any, float] | Histogram | None]
-    """Gives `None` for unknown, and with `by` a mapping from that label's values."""
     help: str
-    by: str | None = None
-    type: str | None = None
-    """Where the name does not tell it."""
+    read: Callable[[T], float | Mapping[Any, float] | Samples | None] | None = None
+    """Gives `None` for unknown. By default, the subject's field of that name, less `_total`."""
+    by: str = ""
+    """The label for the keys, where the value is a mapping."""
+    type: str = "gauge"
 
     @property
     def kind(self) -> str:
-        return self.type or ("counter" if self.name.endswith("_total") else "gauge")
+        return "counter" if self.name.endswith("_total") else self.type
 
-    def series(self, subjects: Iterable[tuple[str, T]]) -> Iterator[str]:
-        for labels, subject in subjects:
-            value = self.read(subject)
-            if isinstance(value, (int, float)):
-                yield _line(self.name, labels, value)
-            elif isinstance(value, Histogram):
-                yield from self._buckets(labels, value)
-            elif value and self.by:
-                shared = labels and f"{labels},"
-                for key, number in value.items():
-                    yield _line(self.name, shared + _label(self.by, key), number)
-
-    def _buckets(self, labels: str, histogram: Histogram) -> Iterator[str]:
-        bounds = (*histogram.bounds, "+Inf")
-        for bound, count in zip(bounds, accumulate(histogram.counts), strict=True):
-            yield _line(f"{self.name}_bucket", f'{labels},le="{bound}"', count)
-        yield _line(f"{self.name}_count", labels, sum(histogram.counts))
-        yield _line(f"{self.name}_sum", labels, histogram.sum)
+    def samples(self, subject: T) -> Samples:
+        field = self.name.removesuffix("_total")
+        value = self.read(subject) if self.read else getattr(subject, field)
+        if isinstance(value, (int, float)):
+            return [("", {}, value)]
+        if isinstance(value, Mapping):
+            return [("", {self.by: _text(key)}, number) for key, number in value.items()]
+        return value or []
 
 
-@dataclass(frozen=True)
-class Group(Generic[T]):
-    """Metrics of one kind of subject, such as a GPU, which share its labels."""
+class MetricGroup(Generic[T]):
+    """The metrics of one kind of subject, which share its labels and a prefix to their names.
 
-    labels: tuple[str, ...]
-    subjects: Callable[[Snapshot], Iterable[tuple[tuple[object, ...], T]]]
-    """Gives each subject with the values of its labels."""
-    metrics: tuple[Metric[T], ...]
+    `subjects` gives each subject with the values of its labels. An unknown label is left out.
+    """
 
-    def lines(self, snapshot: Snapshot) -> Iterator[str]:
-        # Of subjects with the same labels one is kept: Prometheus refuses a repeated series.
-        subjects = {self._labels(values): subject for values, subject in self.subjects(snapshot)}
-        for metric in self.metrics:
-            if series := "".join(metric.series(subjects.items())):
-                yield f"# HELP {metric.name} {metric.help}\n# TYPE {metric.name} {metric.kind}\n"
-                yield series
+    def __init__(
+        self,
+        prefix: str,
+        labels: tuple[str, ...],
+        subjects: Callable[[Snapshot], Iterable[tuple[tuple[object, ...], T]]],
+        *metrics: Metric[T],
+    ) -> None:
+        self.labels, self._subjects = labels, subjects
+        self.metrics = {f"{prefix}_{metric.name}": metric for metric in metrics}
 
-    def _labels(self, values: tuple[object, ...]) -> str:
-        pairs = zip(self.labels, values, strict=True)
-        return ",".join(_label(name, value) for name, value in pairs if value is not None)
+    def families(self, snapshot: Snapshot) -> Iterator[Family]:
+        subjects = {}  # Of those with the same labels one is kept: Prometheus refuses a repeat.
+        for values, subject in self._subjects(snapshot):
+            pairs = zip(self.labels, values, strict=True)
+            labels = {label: _text(value) for label, value in pairs if value is not None}
+            subjects[tuple(labels.items())] = labels, subject
+        for name, metric in self.metrics.items():
+            family = Family(name.removesuffix("_total"), metric.help, metric.kind)
+            for labels, subject in subjects.values():
+                for suffix, more, value in metric.samples(subject):
+                    family.add_sample(name + suffix, labels | more, round(float(value), DECIMALS))
+            if family.samples:
+                yield family
 
 
-def info(name: str, help: str) -> Metric[Any]:
-    """A series that is always 1 and says all in its labels."""
-    return Metric(name, lambda _: 1, help)
+def info(help: str) -> Metric[Any]:
+    """A series that is always 1, and describes its subject in its labels."""
+    return Metric("info", help, lambda _: 1)
 
 
-def _label(name: str, value: object) -> str:
-    text = str(value).replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
-    return f'{name}="{text}"'
-
-
-def _line(name: str, labels: str, value: float) -> str:
-    number = +value  # Makes a bool an int.
-    return f"{name}{{{labels}}} {number}\n" if labels else f"{name} {number}\n"
+def _text(value: object) -> str:
+    return str(value).encode(errors="replace").decode()  # A name from /proc need not be UTF-8.

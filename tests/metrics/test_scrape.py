@@ -1,16 +1,23 @@
+import gzip
+import os
 import subprocess
+import zlib
+from pathlib import Path
+from types import SimpleNamespace
 from typing import get_args
 
 import msgspec
 import pytest
+from aiohttp.test_utils import make_mocked_request
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from prometheus_client import generate_latest
+from prometheus_client.openmetrics import parser as openmetrics
 from prometheus_client.parser import text_string_to_metric_families
 from support import require_program
 
-from underrun.metrics.catalogue import CATALOGUE
-from underrun.metrics.exposition import render
+from underrun.metrics.scrape import CATALOGUE, registry_of, respond
 from underrun.protocol import PHASES, STEP_BUCKETS_S
 from underrun.records.captures import Trigger
 from underrun.records.causes import CAUSES
@@ -19,30 +26,49 @@ from underrun.records.samples import GpuSample, MigInstance, SourceState
 from underrun.records.snapshot import JobAccount, ProcessSnapshot, Progress, Snapshot
 
 MIB = 1 << 20
+GOLDEN = Path(__file__).with_name("golden-scrape.txt")
+OPENMETRICS = "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5"
 
 
-def filled(kind):
-    """A value of that type in which nothing is unknown or empty."""
+def filled(kind, name="x"):
+    """A value of that type in which nothing is unknown, and each field has a value of its own."""
     types = msgspec.inspect
     match kind:
         case types.StructType():
-            return kind.cls(**{f.name: filled(f.type) for f in kind.fields if f.name != "error"})
+            fields = (field for field in kind.fields if field.name != "error")
+            return kind.cls(**{field.name: filled(field.type, field.name) for field in fields})
         case types.UnionType():
-            return filled(kind.types[0])
+            return filled(kind.types[0], name)
         case types.DictType():
-            return {filled(kind.key_type): filled(kind.value_type)}
+            return {filled(kind.key_type, "key"): filled(kind.value_type, name)}
         case types.VarTupleType(item_type=types.IntType()):
             return (1,) * (len(STEP_BUCKETS_S) + 1)
         case types.VarTupleType():
-            return (filled(kind.item_type),)
+            return (filled(kind.item_type, name),)
         case types.TupleType():
-            return tuple(map(filled, kind.item_types))
+            return tuple(filled(item, name) for item in kind.item_types)
         case types.LiteralType():
             return kind.values[0]
-    return {types.StrType: "x", types.BoolType: True}.get(type(kind), 2)
+    number = zlib.crc32(name.encode()) % 1000
+    return {types.StrType: name, types.BoolType: True}.get(type(kind), number)
 
 
-FULL = filled(msgspec.inspect.type_info(Snapshot))
+def full_snapshot():
+    snapshot = filled(msgspec.inspect.type_info(Snapshot))
+    gpu = replace(snapshot.gpus[0], remapped_rows={"corrected": 1, "uncorrected": 2})
+    return replace(snapshot, gpus=(gpu,), job_gpus=(("job_id", gpu.uuid),))
+
+
+FULL = full_snapshot()
+
+
+def render(snapshot, **options):
+    return generate_latest(registry_of(snapshot, **options))
+
+
+def get(query="", **headers):
+    request = make_mocked_request("GET", f"/metrics{query}", headers)
+    return respond(request, registry_of(FULL, dcgm_names=True))
 
 
 def samples(snapshot, **options):
@@ -58,6 +84,43 @@ def by(snapshot, name, label):
     return {labels[label]: value for labels, value in series(snapshot, name)}
 
 
+def test_the_scrape_is_the_golden_one(request, monkeypatch):
+    monkeypatch.setattr("underrun.metrics.node.__version__", "version")
+    monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(nodename="node"))
+    scrape = render(FULL, dcgm_names=True).decode()
+    if request.config.getoption("--update-golden"):
+        GOLDEN.write_text(scrape)
+    assert scrape == GOLDEN.read_text(), "if you meant it: pytest tests/metrics --update-golden"
+
+
+def test_openmetrics_is_served_on_request_with_the_same_series():
+    plain, asked = get(), get(Accept=OPENMETRICS)
+    assert plain.headers["Content-Type"] == "text/plain; version=0.0.4; charset=utf-8"
+    assert asked.content_type == "application/openmetrics-text"
+    families = openmetrics.text_string_to_metric_families(asked.body.decode())
+    assert [sample for f in families for sample in f.samples] == samples(FULL, dcgm_names=True)
+
+
+def test_gzip_is_served_on_request():
+    response = get(**{"Accept-Encoding": "deflate, gzip"})
+    assert response.headers["Content-Encoding"] == "gzip"
+    assert gzip.decompress(response.body) == get().body
+
+
+def test_a_scrape_can_name_the_series_that_it_wants():
+    wanted = {"underrun_gpu_info", "underrun_refusals_total", "DCGM_FI_DEV_PCIE_REPLAY_COUNTER"}
+    body = get("?" + "&".join(f"name[]={name}" for name in (*wanted, "unknown"))).body.decode()
+    assert {s.name for f in text_string_to_metric_families(body) for s in f.samples} == wanted
+
+
+def test_values_have_no_float_noise_and_keep_their_microseconds():
+    gpu = GpuSample(0, "GPU-a", utilization_ratio=0.509999999999997, busy_seconds=1e7 + 0.1 + 0.2)
+    snapshot = Snapshot(gpus=(gpu,), last_cycle_at=1_800_000_000.123456)
+    assert by(snapshot, "underrun_gpu_utilization_ratio", "gpu") == {"0": 0.51}
+    assert by(snapshot, "underrun_gpu_busy_seconds_total", "gpu") == {"0": 10_000_000.3}
+    assert series(snapshot, "underrun_last_cycle_timestamp_seconds")[0][1] == snapshot.last_cycle_at
+
+
 @pytest.mark.parametrize("snapshot", [Snapshot(), FULL], ids=["empty", "full"])
 def test_promtool_has_no_complaint(snapshot):
     command = [require_program("promtool"), "check", "metrics"]
@@ -66,7 +129,7 @@ def test_promtool_has_no_complaint(snapshot):
 
 
 def test_every_metric_of_the_catalogue_is_served_once():
-    stated = [m.name for groups in CATALOGUE.values() for group in groups for m in group.metrics]
+    stated = [name for groups in CATALOGUE.values() for group in groups for name in group.metrics]
     lines = render(FULL).decode().splitlines()
     assert [line.split()[2] for line in lines if line.startswith("# TYPE")] == stated
     assert len(set(stated)) == len(stated)
@@ -156,7 +219,7 @@ def test_dcgm_names_are_served_on_request_in_their_own_units():
     gpu = replace(
         FULL.gpus[0], utilization_ratio=0.57, memory_used_bytes=300 * MIB, energy_joules=1.5,
         sm_clock_hertz=1_980_000_000, xids={13: 1, 79: 5}, xid_seen_at={13: 20.0, 79: 10.0},
-        remapped_rows={"corrected": 1, "uncorrected": 0}, minor_number=5,
+        remapped_rows={"corrected": 1, "uncorrected": 0}, minor_number=5, index=2,
     )  # fmt: skip
     snapshot = Snapshot(gpus=(gpu,))
     lines = render(snapshot, dcgm_names=True).decode().splitlines()
@@ -168,5 +231,9 @@ def test_dcgm_names_are_served_on_request_in_their_own_units():
         "XID_ERRORS": 13, "CORRECTABLE_REMAPPED_ROWS": 1,
     }  # fmt: skip
     assert expected.items() <= values.items()
-    assert '{gpu="2",UUID="x",pci_bus_id="x",device="nvidia5",modelName="x",Hostname=' in served[0]
+    host = os.uname().nodename
+    assert samples(snapshot, dcgm_names=True)[-1].labels == {
+        "gpu": "2", "UUID": "uuid", "pci_bus_id": "pci_bus_id", "device": "nvidia5",
+        "modelName": "name", "Hostname": host, "hostname": host,
+    }  # fmt: skip
     assert b"DCGM" not in render(snapshot)
