@@ -12,7 +12,7 @@ from underrun.daemon.pages import Pages
 from underrun.daemon.shares import Shares
 from underrun.daemon.state import State
 from underrun.daemon.webhook import Webhook
-from underrun.metrics import exposition
+from underrun.metrics import scrape
 from underrun.records.jobs import Peer
 
 STALE_CYCLE_S = 10.0
@@ -27,9 +27,9 @@ def needs_restart(state: State) -> str | None:
 
 
 def routes(state: State, alerts: Alerts, webhook: Webhook) -> list[web.RouteDef]:
-    async def metrics(_: web.Request) -> web.Response:
-        body = exposition.render(state.snapshot(), dcgm_names=state.settings.metrics.dcgm_names)
-        return web.Response(body=body, headers={"Content-Type": exposition.CONTENT_TYPE})
+    async def metrics(request: web.Request) -> web.Response:
+        dcgm_names = state.settings.metrics.dcgm_names
+        return scrape.respond(request, scrape.registry_of(state.snapshot(), dcgm_names=dcgm_names))
 
     async def health(request: web.Request) -> web.Response:
         fault = needs_restart(state)
