@@ -23,7 +23,7 @@ soak: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/soak $(SOAK)
 
 bench: .venv/.dev
-	PYTHONPATH=tests $(BIN)/python benchmarks/cost
+	PYTHONPATH=tests $(BIN)/python benchmarks/cost $(BENCH)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

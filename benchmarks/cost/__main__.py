@@ -1,19 +1,23 @@
-"""What underrun costs, each figure beside its peer and its target. Exits 1 if one is missed.
+"""What underrun costs, beside its peers in the same run. Exits 1 if a target is missed.
 
-PYTHONPATH=tests python benchmarks/cost [PART...] [--peers VENV]
+PYTHONPATH=tests python benchmarks/cost [PART...] [--venvs DIR]
 """
 
 import argparse
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import agent_cost
+import analysis_cost
 import daemon_cost
+from peers import Peers
 
-PEERS = ("torch==2.13.0", "nvitop-exporter==1.7.2", "traceml-ai==0.5.0", "gpuprof==0.7.1")
+# Each part yields its figures, with whether the target is met, or `None` where there is none.
+# Analysis comes first, while this process is small: a child inherits its parent's peak memory.
 PARTS = {
+    "analysis": analysis_cost.beside_hta,
+    "large": analysis_cost.of_a_large_trace,
     "idle": daemon_cost.beside_nvitop,
     "scrape": daemon_cost.scrapes_during_captures,
     "scale": daemon_cost.at_scale,
@@ -21,20 +25,19 @@ PARTS = {
     "pause": agent_cost.pause,
     "latency": agent_cost.latency,
 }
+MARKS = {True: "ok", False: "MISSED", None: ""}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
-parser.add_argument("--peers", type=Path, default=Path(".venvs/peers"), help="made if missing")
+parser.add_argument("--venvs", type=Path, default=Path(".venvs"), help="where peers are installed")
 options = parser.parse_args()
-peers = options.peers.absolute() / "bin"
-if not (peers / "traceml").exists():
-    subprocess.run([sys.executable, "-m", "venv", options.peers], check=True)
-    subprocess.run([peers / "pip", "install", "--quiet", *PEERS], check=True)
+if unknown := set(options.parts) - set(PARTS):
+    parser.error(f"there is no part {min(unknown)}. Choose from {', '.join(PARTS)}.")
 
 missed = False
 for part in options.parts or PARTS:
     with tempfile.TemporaryDirectory() as scratch:
-        for figure, met in PARTS[part](Path(scratch), peers):
-            print(f"{'ok    ' if met else 'MISSED'} {figure}", flush=True)
-            missed |= not met
+        for figure, met in PARTS[part](Path(scratch), Peers(options.venvs)):
+            print(f"{MARKS[met]:<6} {figure}", flush=True)
+            missed |= met is False
 sys.exit(missed)

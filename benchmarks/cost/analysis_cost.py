@@ -1,0 +1,97 @@
+"""CPU time and peak memory of `underrun analyze`, beside Holistic Trace Analysis (HTA).
+
+A seed is repeated end to end to make files of 200 MB and 2 GB. It is a public trace of one A100
+rank where UNDERRUN_TEST_TRACES is set, and else one of the tests' own. Each figure is the median
+of whole processes, imports included.
+"""
+
+import gzip
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SMALL_BYTES, LARGE_BYTES = 200 * 10**6, 2 * 10**9
+RUNS = 3
+OWN_SEED = Path(__file__).parents[2] / "tests/fixtures/traces/h200_healthy.json.gz"
+PUBLIC_SEED = "hta_a100_ddp_rank3of8.json.gz"
+HTA_SCRIPT = """
+import sys
+from hta.trace_analysis import TraceAnalysis
+TraceAnalysis(trace_dir=sys.argv[1]).get_temporal_breakdown(visualize=False)
+"""
+# What must differ between repeats: times, the ids that tie events together, and step numbers.
+SHIFTED = re.compile(r'("ts": |"(?:correlation|[Ee]xternal id|id|Ev Idx)": |ProfilerStep#)(\d+)')
+
+
+def enlarge(seed, path, size):
+    """Writes the seed's events again and again, later each time, until the file has that size."""
+    trace = json.loads(gzip.decompress(seed.read_bytes()))
+    events = [event for event in trace.pop("traceEvents") if event.get("cat") != "Trace"]
+    timed = [event for event in events if event["ph"] == "X"]
+    period = int(max(e["ts"] + e["dur"] for e in timed) - min(e["ts"] for e in timed)) + 1
+    steps = len({e["name"] for e in timed if e["name"].startswith("ProfilerStep#")})
+    strides = {'"ts": ': period, "ProfilerStep#": steps}
+    text = ",\n".join(json.dumps(event) for event in events)
+    with path.open("w") as file:
+        file.write(json.dumps(trace)[:-1] + (", " if trace else "") + '"traceEvents": [\n' + text)
+        repeat = 0
+
+        def shift(match):
+            return f"{match[1]}{int(match[2]) + repeat * strides.get(match[1], 10**7)}"
+
+        while file.tell() < size:
+            repeat += 1
+            file.write(",\n" + SHIFTED.sub(shift, text))
+        file.write("\n]}\n")
+
+
+def prepare(scratch, size):
+    """A trace of that size, alone in its folder, and words for it."""
+    public = os.environ.get("UNDERRUN_TEST_TRACES")
+    seed, path = Path(public, PUBLIC_SEED) if public else OWN_SEED, scratch / "trace.json"
+    # A child inherits its parent's peak memory, so this process must never hold a trace.
+    subprocess.run([sys.executable, __file__, seed, path, str(size)], check=True)
+    return path, f"{path.stat().st_size / 1e6:,.0f} MB of {seed.name}"
+
+
+def measure(*command):
+    """The medians of CPU seconds and peak MiB, children included."""
+    seconds, mebibytes = [], []
+    for _ in range(RUNS):
+        with tempfile.TemporaryFile() as errors:
+            child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
+            _, status, usage = os.wait4(child.pid, 0)
+            child.returncode = os.waitstatus_to_exitcode(status)
+            if child.returncode:
+                errors.seek(0)
+                sys.exit(f"{command[0]} failed:\n{errors.read().decode()}")
+        seconds.append(usage.ru_utime + usage.ru_stime)
+        mebibytes.append(usage.ru_maxrss / 1024)
+    return statistics.median(seconds), statistics.median(mebibytes)
+
+
+def analyze(path):
+    return measure(sys.executable, "-m", "underrun", "analyze", "--json", path)
+
+
+def beside_hta(scratch, peers):
+    path, what = prepare(scratch, SMALL_BYTES)
+    hta_cpu, hta_memory = measure(peers.program("python", "hta"), "-c", HTA_SCRIPT, scratch)
+    cpu, memory = analyze(path)
+    yield f"CPU s to analyse {what}: {cpu:.2f}; HTA {hta_cpu:.2f}", cpu < hta_cpu / 10
+    yield f"Peak memory for that: {memory:.0f} MiB; HTA {hta_memory:.0f} MiB", None
+
+
+def of_a_large_trace(scratch, _):
+    path, what = prepare(scratch, LARGE_BYTES)
+    cpu, memory = analyze(path)
+    yield f"Analysis of {what}: {cpu:.1f} CPU s, {memory:.0f} MiB", None
+
+
+if __name__ == "__main__":
+    enlarge(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
