@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from underrun.errors import UsageError
 from underrun.records import Record
-from underrun.settings import Address, Settings, load, parse_duration, read_token, values
+from underrun.settings import Address, Settings, load, read_token, values
 from underrun.settings.loader import all_keys, read_record
 from underrun.text import printable
 
@@ -27,6 +27,10 @@ def loaded(tmp_path):
         return load(path)
 
     return read
+
+
+def parse_duration(text):
+    return values.parse_argument("--for", text, values.duration(least="0s"))
 
 
 def nested(key, value):
@@ -161,7 +165,7 @@ def test_a_bad_value_is_named_with_its_place_and_what_was_expected(loaded, key, 
         ('data_dir: "a\\0b"', "no control characters"),
         ('data_dir: "\\UFFFFFFFF"', "backslash"),
         ("triggers: &a {hang: *a}", "unknown key triggers.hang.hang"),
-        pytest.param("listen: " + "[" * 100_000, "nested more than 16", id="deep"),
+        pytest.param("listen:\n" + "- " * 100_000, "nested too deeply", id="deep"),
         pytest.param("#" * 300_000, "over 256 KiB", id="large"),
     ],
 )
@@ -222,11 +226,11 @@ def test_durations(text, seconds):
 
 @pytest.mark.parametrize("text", ["", "s", "-1", "nan", "inf", "1m30", "5 parsecs", "9" * 400])
 def test_what_is_no_duration_is_refused(text):
-    with pytest.raises(UsageError, match="is not a duration"):
+    with pytest.raises(UsageError, match=r"--for is .*; expected a duration"):
         parse_duration(text)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_a_token_is_read_without_what_editors_add(tmp_path, encoding):
     (tmp_path / "token").write_bytes("s3cret+/=\r\n".encode(encoding))
     assert read_token(tmp_path / "token") == "s3cret+/="

@@ -1,9 +1,7 @@
 """`underrun capture`."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import click
 from msgspec.structs import asdict, replace
@@ -16,13 +14,12 @@ from underrun.records.captures import Capture
 from underrun.records.cluster import CaptureRequest
 from underrun.records.messages import CaptureOptions, TakeCapture, Target
 from underrun.report.captures import print_capture
-from underrun.settings import parse_duration, values
+from underrun.settings import values
 from underrun.settings.gateway import Daemons
 from underrun.settings.hosts import expand
 from underrun.text import printable
 
 _FILE = click.Path(path_type=Path, readable=False)
-T = TypeVar("T")
 
 
 @click.command("capture")
@@ -117,26 +114,19 @@ def _across_nodes(
             "Name the control token's file in --token-file or UNDERRUN_TOKEN_FILE."
         )
     if gateway is not None:
-        url = _parsed(
+        url = values.parse_argument(
             "the gateway", gateway if "://" in gateway else f"http://{gateway}", values.url
         )
         request = CaptureRequest(**asdict(options), job_id=target.job, gpu=target.gpu)
         return asyncio.run(remote.through_gateway(url.rstrip("/"), access, request))
-    access = replace(access, hosts=(_parsed("--hosts", hosts or "", expand),))
+    access = replace(access, hosts=(values.parse_argument("--hosts", hosts or "", expand),))
     return asyncio.run(remote.on_hosts(access, target.job or "", options))
-
-
-def _parsed(name: str, text: str, parse: Callable[[str], T]) -> T:
-    try:
-        return parse(text)
-    except ValueError as expected:
-        raise click.UsageError(f"For {name}, expected {expected}.") from None
 
 
 def _seconds(duration: str | None) -> float | None:
     if duration is None:
         return None
-    seconds = parse_duration(duration)
+    seconds = values.parse_argument("--duration", duration, values.duration(least="0s"))
     if not 0 < seconds <= MAX_CAPTURE_S:
         raise click.UsageError(f"--duration must be above 0 and at most {MAX_CAPTURE_S:.0f}s.")
     return seconds

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from underrun.settings.files import read_token
 from underrun.settings.schema import Settings
-from underrun.settings.values import Address, parse_duration
+from underrun.settings.values import Address
 
-__all__ = ["Address", "Settings", "load", "parse_duration", "read_token"]
+__all__ = ["Address", "Settings", "load", "read_token"]
 
 
 def load(path: Path | None, warn: Callable[[str], None] | None = None) -> Settings:

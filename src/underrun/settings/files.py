@@ -1,6 +1,6 @@
 """Small text files, as editors on any system save them."""
 
-import codecs
+import json
 import os
 import re
 import stat
@@ -11,10 +11,6 @@ from underrun.text import printable, size
 
 MAX_TOKEN_FILE_BYTES = 4096
 """A token has to fit in an HTTP header."""
-_MARKED_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # First: it begins like UTF-16's.
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def read_token(path: Path) -> str:
@@ -32,7 +28,8 @@ def read_token(path: Path) -> str:
 def read_text(path: Path, what: str, max_bytes: int) -> str:
     name = f"{what} {printable(str(path))}"
     try:
-        data = _read_bytes(path, max_bytes + 1)
+        with open(path, "rb", opener=_open_without_waiting) as file:
+            data = file.read(max_bytes + 1) or b""
     except OSError as error:
         raise UsageError(
             f"Cannot read the {name}: {error.strerror}. "
@@ -41,26 +38,14 @@ def read_text(path: Path, what: str, max_bytes: int) -> str:
     if len(data) > max_bytes:
         raise UsageError(f"The {name} is over {size(max_bytes)}. Is it the right file?")
     try:
-        return data.decode(_encoding(data))
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"Line {line} of the {name} is not valid {error.encoding.upper()}. Save it as UTF-8."
-        ) from None
+        raise UsageError(f"Line {line} of the {name} is not text. Save it as UTF-8.") from None
 
 
-def _read_bytes(path: Path, count: int) -> bytes:
-    # Opening a named pipe that nobody writes to would otherwise never return.
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-        if stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
-            os.set_blocking(file.fileno(), True)
-        return file.read(count) or b""
-
-
-def _encoding(data: bytes) -> str:
-    for marks, encoding in _MARKED_ENCODINGS:
-        if data.startswith(marks):
-            return encoding
-    if b"\0" in data[:2]:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
+def _open_without_waiting(path: str, flags: int) -> int:
+    """Opening a named pipe that nobody writes to would otherwise never return."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK)
+    os.set_blocking(descriptor, stat.S_ISFIFO(os.fstat(descriptor).st_mode))
+    return descriptor

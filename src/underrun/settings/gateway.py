@@ -11,6 +11,8 @@ Hosts = Annotated[tuple[str, ...], hosts.expand]
 
 
 class Prometheus(Record, frozen=True):
+    """The server that tells the gateway which nodes run a job."""
+
     url: OptionalUrl = None
     job: Annotated[str | None, values.name] = None
     token_file: OptionalPath = None
@@ -18,6 +20,8 @@ class Prometheus(Record, frozen=True):
 
 
 class Daemons(Record, frozen=True):
+    """How to reach the nodes' daemons."""
+
     hosts: tuple[Hosts, ...] = ()
     port: Annotated[int, values.whole_number(1, 65535)] = DAEMON_PORT
     token_file: OptionalPath = None
@@ -42,6 +46,8 @@ class Daemons(Record, frozen=True):
 
 
 class GatewaySettings(Record, frozen=True):
+    """The gateway's settings file."""
+
     listen: Annotated[Address, values.address] = Address("127.0.0.1", 19401)
     auth: Auth = Auth()
     tls: Tls = Tls()

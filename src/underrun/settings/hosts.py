@@ -16,24 +16,28 @@ _HOST = re.compile(r"(?:(?P<scheme>https?)://)?(?P<host>\[.+\]|[^:/]+)(?P<port>:
 
 def expand(text: str) -> tuple[str, ...]:
     """Raises `ValueError` with what it expected, like the parsers in `values`."""
-    hosts: list[str] = []
+    hosts = expand_ranges(text)
+    for host in hosts or [""]:
+        url(host, "http", 1)
+    return tuple(dict.fromkeys(hosts))
+
+
+def expand_ranges(text: str) -> list[str]:
+    """`a[1-2],b` is a1, a2 and b, whatever those name. Raises `ValueError`."""
+    names: list[str] = []
     if _ENTRY.sub("", text).replace(",", "").strip():
         raise ValueError(_EXPECTED)
     for entry in _ENTRY.findall(text):
         pieces = _RANGES.split(entry)
         ranges = [list(map(_range, piece.split(","))) for piece in pieces[1::2]]
         count = math.prod(sum(len(numbers) for numbers, _ in group) for group in ranges)
-        if len(hosts) + count > MAX_HOSTS:
+        if len(names) + count > MAX_HOSTS:
             raise ValueError(f"at most {MAX_HOSTS:,} hosts")
-        choices = [
-            [f"{n:0{width}}" for numbers, width in group for n in numbers] for group in ranges
-        ]
+        choices = ([f"{n:0{width}}" for some, width in group for n in some] for group in ranges)
         for choice in itertools.product(*choices):
             pieces[1::2] = choice
-            hosts.append("".join(pieces))
-    for host in hosts or [""]:
-        url(host, "http", 1)
-    return tuple(dict.fromkeys(hosts))
+            names.append("".join(pieces))
+    return names
 
 
 def url(host: str, scheme: str, port: int) -> str:

@@ -1,4 +1,4 @@
-"""Reads a YAML file into a record of the `schema`.
+"""Reads a YAML file into a record whose fields are declared as `schema` describes.
 
 It walks YAML's nodes rather than loaded objects. Nodes keep their line, their duplicates and the
 text as it was typed, where loading would turn `1:30` into 90 and `010` into 8.
@@ -6,108 +6,81 @@ text as it was typed, where loading would turn `1:30` into 90 and `010` into 8.
 
 import difflib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import yaml
+from msgspec.structs import FieldInfo, fields
 
 from underrun.errors import UsageError
 from underrun.records import Record
 from underrun.settings.files import read_text
-from underrun.settings.values import Ambiguous
+from underrun.settings.values import AmbiguousValue
 from underrun.text import printable
 
 MAX_FILE_BYTES = 256 * 1024
-MAX_DEPTH = 16
-"""Far deeper than any setting, and far short of where YAML's parser overflows the stack."""
 MAX_QUOTED_CHARACTERS = 120
-
+_NULL = "tag:yaml.org,2002:null"
 R = TypeVar("R", bound=Record)
-
-
-class _Mistake(Exception):
-    def __init__(self, mark: Any, message: str) -> None:
-        super().__init__(message)
-        self.line: int = mark.line + 1
-
-    def located(self, path: Path) -> str:
-        return printable(f"{path}, line {self.line}: {self}")
 
 
 def read_record(path: Path, record: type[R], warn: Callable[[str], None] | None = None) -> R:
     """Without `warn`, an ambiguous value is a mistake. With it, a harmless one takes its place."""
     text = read_text(path, "settings file", MAX_FILE_BYTES)
-    try:
-        document = _compose(text)
-        reader = _Reader(path, record, warn)
-        return record() if document is None else reader.section(document, record, "")
-    except _Mistake as mistake:
-        raise UsageError(mistake.located(path)) from None
+    reader = _Reader(path, record, warn)
+    document = reader.document(text.replace("\u00a0", " "))  # Web pages indent with those.
+    return reader.section(document, record, "") if document else record()
 
 
-def _compose(text: str) -> yaml.Node | None:
-    text = text.replace("\u00a0", " ")  # Web pages indent with no-break spaces.
-    try:
-        depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise _Mistake(event.start_mark, f"nested more than {MAX_DEPTH} deep. Flatten it.")
-        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(node)]
-    except yaml.MarkedYAMLError as error:
-        raise _Mistake(error.problem_mark, _syntax_advice(error, text)) from None
-    except yaml.reader.ReaderError as error:
-        mark = yaml.Mark("", 0, text.count("\n", 0, error.position), 0, None, 0)
-        raise _Mistake(
-            mark, f"the character U+{error.character:04X} is not text. Remove it."
-        ) from None
-    except (ValueError, OverflowError):  # PyYAML passes any "\U…" escape to chr().
-        mark = yaml.Mark("", 0, text.count("\n", 0, text.find("\\U")), 0, None, 0)
-        raise _Mistake(mark, "a backslash escape is out of range. Use single quotes.") from None
-    if len(documents) > 1:
-        raise _Mistake(documents[1].start_mark, "a second document begins. Remove the `---`.")
-    return documents[0] if documents else None
-
-
-def _syntax_advice(error: yaml.MarkedYAMLError, text: str) -> str:
-    index = error.problem_mark.index if error.problem_mark else 0
-    if text[index : index + 1] == "\t":
-        return "YAML does not allow a tab here. Use spaces."
-    problem = ", ".join(filter(None, (error.context, error.problem)))
-    return (
-        f"not valid YAML ({_shorten(problem)}). "
-        "Check the indentation, and put quotes around a value that begins with [, {, * or %."
-    )
-
-
+@dataclass
 class _Reader:
-    def __init__(self, path: Path, root: type[Record], warn: Callable[[str], None] | None) -> None:
-        self._path, self._root, self._warn = path, root, warn
+    """Turns the YAML of one file into records, and its mistakes into `UsageError`s."""
+
+    path: Path
+    root: type[Record]
+    warn: Callable[[str], None] | None
+
+    def document(self, text: str) -> yaml.Node | None:
+        try:
+            nodes = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.tag != _NULL]
+        except yaml.MarkedYAMLError as error:
+            raise self._mistake(error.problem_mark, _syntax_advice(error, text)) from None
+        except yaml.reader.ReaderError as error:
+            mark = yaml.Mark("", 0, text.count("\n", 0, error.position), 0, None, 0)
+            message = f"the character U+{error.character:04X} is not text. Remove it."
+            raise self._mistake(mark, message) from None
+        except (ValueError, OverflowError):  # PyYAML passes any "\U…" escape to chr().
+            raise self._mistake(None, "a backslash escape is invalid. Use single quotes.") from None
+        except RecursionError:
+            raise self._mistake(None, "it is nested too deeply. Flatten it.") from None
+        if len(nodes) > 1:
+            raise self._mistake(nodes[1].start_mark, "a second document begins. Remove the `---`.")
+        return nodes[0] if nodes else None
 
     def section(self, node: yaml.Node, record: type[R], name: str) -> R:
-        fields = _fields(record)
+        known = _fields_by_key(record)
         if not isinstance(node, yaml.MappingNode):
-            raise _unexpected(node, name, f"`key: value` pairs with keys among {', '.join(fields)}")
+            expected = f"`key: value` pairs with keys among {', '.join(known)}"
+            raise self._unexpected(node, name or "the file", expected)
         given: dict[str, Any] = {}
         lines: dict[str, int] = {}
         for key_node, value_node in node.value:
             key = key_node.value if isinstance(key_node, yaml.ScalarNode) else _describe(key_node)
-            full_key = f"{name}.{key}" if name else key
-            if key not in fields:
-                advice = self._suggest(key, name, list(fields))
-                raise _Mistake(key_node.start_mark, f"unknown key {_shorten(full_key)}. {advice}")
+            full_key, mark = f"{name}.{key}" if name else key, key_node.start_mark
+            if key not in known:
+                advice = self._suggest(key, name, list(known))
+                raise self._mistake(mark, f"unknown key {_shorten(full_key)}. {advice}")
             if key in lines:
                 message = f"{full_key} is given twice, first on line {lines[key]}. Keep one."
-                raise _Mistake(key_node.start_mark, message)
-            lines[key] = key_node.start_mark.line + 1
-            if not _is_null(value_node):
-                attribute, hint = fields[key]
-                given[attribute] = self._value(value_node, hint, full_key)
+                raise self._mistake(mark, message)
+            lines[key] = mark.line + 1
+            if value_node.tag != _NULL:
+                given[known[key].name] = self._value(value_node, known[key].type, full_key)
         try:
             return record(**given)
         except ValueError as error:  # From a `__post_init__` that checks keys against each other.
-            raise _Mistake(node.start_mark, f"{name or 'settings'}: {error}") from None
+            raise self._mistake(node.start_mark, f"{name or 'settings'}: {error}") from None
 
     def _value(self, node: yaml.Node, hint: Any, name: str) -> Any:
         if get_origin(hint) is tuple:
@@ -121,12 +94,12 @@ class _Reader:
             for parse in hint.__metadata__:
                 value = parse(value)
                 if isinstance(value, Path):
-                    value = self._path.absolute().parent / value
+                    value = self.path.absolute().parent / value
         except ValueError as expected:
-            mistake = _unexpected(node, name, str(expected))
-            if not (isinstance(expected, Ambiguous) and self._warn):
+            mistake = self._unexpected(node, name, expected)
+            if not (isinstance(expected, AmbiguousValue) and self.warn):
                 raise mistake from None
-            self._warn(f"{mistake.located(self._path)} Until then, {expected.effect}.")
+            self.warn(f"{mistake} Until then, {expected.effect}.")
             return expected.harmless
         return value
 
@@ -134,37 +107,40 @@ class _Reader:
         if ":" in key:
             return "Put a space after the colon."
         plain = _shorten(key).lower().replace("-", "_")
-        everywhere = [full for full in all_keys(self._root) if f".{full}".endswith(f".{plain}")]
+        everywhere = [full for full in all_keys(self.root) if f".{full}".endswith(f".{plain}")]
         if everywhere and plain not in siblings:
             return f"Did you mean {' or '.join(everywhere)}? Indent each key under its section."
         if close := difflib.get_close_matches(plain, siblings, n=1):
             return f"Did you mean {section}{'.' if section else ''}{close[0]}?"
         return f"The keys here are {', '.join(siblings)}."
 
+    def _unexpected(self, node: yaml.Node, name: str, expected: object) -> UsageError:
+        return self._mistake(node.start_mark, f"{name} is {_describe(node)}; expected {expected}.")
 
-def _fields(record: type[Record]) -> dict[str, tuple[str, Any]]:
-    """The attribute and the type of each key."""
-    hints = get_type_hints(record, include_extras=True)
-    return {
-        attribute.removesuffix("_s").removesuffix("_bytes"): (attribute, hints[attribute])
-        for attribute in record.__struct_fields__
-    }
+    def _mistake(self, mark: Any, message: str) -> UsageError:
+        place = f"{self.path}, line {mark.line + 1}" if mark else self.path
+        return UsageError(printable(f"{place}: {message}"))
 
 
 def all_keys(record: type[Record]) -> Iterator[str]:
-    for key, (_, hint) in _fields(record).items():
+    for key, field in _fields_by_key(record).items():
         yield key
-        if get_origin(hint) is None:
-            yield from (f"{key}.{inner}" for inner in all_keys(hint))
+        if get_origin(field.type) is None:
+            yield from (f"{key}.{inner}" for inner in all_keys(field.type))
 
 
-def _is_null(node: yaml.Node) -> bool:
-    return isinstance(node, yaml.ScalarNode) and node.tag == "tag:yaml.org,2002:null"
+def _fields_by_key(record: type[Record]) -> dict[str, FieldInfo]:
+    return {field.name.removesuffix("_s").removesuffix("_bytes"): field for field in fields(record)}
 
 
-def _unexpected(node: yaml.Node, name: str, expected: str) -> _Mistake:
-    message = f"{name or 'the file'} is {_describe(node)}; expected {expected}."
-    return _Mistake(node.start_mark, message)
+def _syntax_advice(error: yaml.MarkedYAMLError, text: str) -> str:
+    if error.problem_mark and text.startswith("\t", error.problem_mark.index):
+        return "YAML does not allow a tab here. Use spaces."
+    problem = ", ".join(filter(None, (error.context, error.problem)))
+    return (
+        f"not valid YAML ({_shorten(problem)}). "
+        "Check the indentation, and put quotes around a value that begins with [, {, * or %."
+    )
 
 
 def _describe(node: yaml.Node) -> str:

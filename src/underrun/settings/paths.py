@@ -1,5 +1,6 @@
 """Where the socket and the captures are when the settings do not say."""
 
+import errno
 import os
 import pwd
 import socket
@@ -7,13 +8,11 @@ import stat
 from pathlib import Path
 
 from underrun import protocol
-from underrun.errors import UnderrunError, UsageError
-from underrun.text import printable
+from underrun.errors import UnderrunError
+from underrun.settings.values import parse_argument, socket_path
 
 SYSTEM_SOCKET = Path(protocol.SYSTEM_SOCKET)
 SYSTEM_DATA_DIR = Path("/var/lib/underrun")
-MAX_SOCKET_PATH_BYTES = 107
-"""The kernel's `sun_path`, less its final NUL."""
 
 
 def user_socket() -> Path:
@@ -23,12 +22,12 @@ def user_socket() -> Path:
 
 def default_socket() -> Path:
     """Where a daemon of this user listens."""
-    return _socket_from_environment() or (SYSTEM_SOCKET if _is_system() else user_socket())
+    return _socket_from_environment() or (SYSTEM_SOCKET if _is_system_user() else user_socket())
 
 
 def default_data_dir() -> Path:
     """A user's is named after the host, since hosts may share a home."""
-    if _is_system():
+    if _is_system_user():
         return SYSTEM_DATA_DIR
     for base in (os.environ.get("XDG_STATE_HOME", ""), os.path.expanduser("~/.local/state")):
         if os.path.isabs(base):
@@ -39,7 +38,7 @@ def default_data_dir() -> Path:
 def find_socket(explicit: Path | None) -> Path:
     """Where a client looks for the daemon. With none running, the likeliest place."""
     if explicit is not None:
-        return _short_enough(explicit, "--socket")
+        return parse_argument("--socket", str(explicit), socket_path)
     if named := _socket_from_environment():
         return named
     if may_be_listening(SYSTEM_SOCKET):
@@ -69,7 +68,7 @@ def check_user_directory(directory: Path) -> None:
         )
 
 
-def _is_system() -> bool:
+def _is_system_user() -> bool:
     try:
         return os.geteuid() == 0 or pwd.getpwuid(os.geteuid()).pw_name == protocol.SERVICE_USER
     except KeyError:
@@ -77,24 +76,12 @@ def _is_system() -> bool:
 
 
 def _socket_from_environment() -> Path | None:
-    named = os.environ.get("UNDERRUN_SOCKET")
-    return _short_enough(Path(named).absolute(), "UNDERRUN_SOCKET") if named else None
-
-
-def _short_enough(path: Path, source: str) -> Path:
-    if (length := len(os.fsencode(path))) > MAX_SOCKET_PATH_BYTES:
-        raise UsageError(
-            f"{source} is {printable(str(path))}, which is {length} bytes long. "
-            f"A socket's path may have at most {MAX_SOCKET_PATH_BYTES}: choose a shorter one."
-        )
-    return path
+    if not (named := os.environ.get("UNDERRUN_SOCKET")):
+        return None
+    return parse_argument("UNDERRUN_SOCKET", str(Path(named).absolute()), socket_path)
 
 
 def may_be_listening(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
-        try:
-            probe.connect(str(path))
-        except OSError as error:
-            return isinstance(error, BlockingIOError)  # A full backlog: busy, but there.
-    return True
+        return probe.connect_ex(str(path)) in (0, errno.EAGAIN)  # A full backlog: busy, but there.

@@ -26,6 +26,8 @@ DAEMON_PORT = 19400
 
 
 class Sampling(Record, frozen=True):
+    """How often the GPUs and the host are read, and how long a reading may take."""
+
     interval_s: Period = 1.0
     timeout_s: Period = 5.0
 
@@ -75,21 +77,29 @@ class Triggers(Record, frozen=True):
 
 
 class Capturing(Record, frozen=True):
+    """What a capture records unless its request says otherwise."""
+
     steps: Annotated[int, values.whole_number(1, 1000)] = 5
 
 
 class Retention(Record, frozen=True):
+    """Limits on the stored captures."""
+
     max_size_bytes: Annotated[int, values.max_size] = 10 * 2**30
     max_age_s: Annotated[float, values.max_age] = 30 * 86400.0
     owner_share: Ratio = 0.5
 
 
 class Auth(Record, frozen=True):
+    """The files that hold the HTTP API's bearer tokens."""
+
     control_token_file: OptionalPath = None
     read_token_file: OptionalPath = None
 
 
 class Tls(Record, frozen=True):
+    """The HTTP server's certificate, and the authorities of the clients that it admits."""
+
     cert_file: OptionalPath = None
     key_file: OptionalPath = None
     client_ca_file: OptionalPath = None
@@ -100,6 +110,8 @@ class Tls(Record, frozen=True):
 
 
 class Webhook(Record, frozen=True):
+    """Where each verdict is posted, and in which form."""
+
     url: OptionalUrl = None
     url_file: OptionalPath = None
     format: Annotated[str, values.one_of("json", "slack")] = "json"
@@ -110,10 +122,14 @@ class Webhook(Record, frozen=True):
 
 
 class Metrics(Record, frozen=True):
+    """What a scrape holds beside the usual metrics."""
+
     dcgm_names: Switch = False
 
 
 class Settings(Record, frozen=True):
+    """The daemon's settings file."""
+
     listen: Annotated[Address, values.address] = Address("127.0.0.1", DAEMON_PORT)
     socket: Annotated[Path, values.path, values.socket_path] = field(
         default_factory=paths.default_socket

@@ -8,12 +8,16 @@ import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 from underrun.errors import UsageError
 from underrun.records import Record
-from underrun.settings.paths import MAX_SOCKET_PATH_BYTES
 from underrun.text import printable
+
+T = TypeVar("T")
+MAX_SOCKET_PATH_BYTES = 107
+"""The kernel's `sun_path`, less its final NUL."""
 
 _TERM = r"((?:\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})(?:e[+-]?\d{1,2})?)\s*([a-z%]*)\s*"
 _SECONDS = {
@@ -39,7 +43,7 @@ _VARIABLE = re.compile(r"\$(?:(?P<dollar>\$)|(?P<name>\w+)|\{(?P<braced>\w+)\}|[
 _HOST_NAME = re.compile(r"([\w-]{1,63}\.)*[a-zA-Z][\w-]{0,62}\.?", re.ASCII)
 
 
-class Ambiguous(ValueError):
+class AmbiguousValue(ValueError):
     """A value that is easily misread, where the wrong reading would destroy something."""
 
     def __init__(self, expected: str, harmless: object, effect: str) -> None:
@@ -50,26 +54,28 @@ class Ambiguous(ValueError):
 
 
 class Address(Record, frozen=True):
+    """Where to listen or connect. The host is a name or an IP address, without brackets."""
+
     host: str
-    """A name or an IP address, without brackets."""
     port: int
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def parse_duration(text: str) -> float:
-    """Seconds, for the command line. Raises `UsageError`."""
-    if math.isnan(seconds := _seconds(text)):
-        raise UsageError(f"'{printable(text)}' is not a duration. Write 30s, 500ms, 5m or 1h30m.")
-    return seconds
+def parse_argument(name: str, text: str, parser: Callable[[str], T]) -> T:
+    """For a value from the command line or the environment. Raises `UsageError`."""
+    try:
+        return parser(text)
+    except ValueError as expected:
+        raise UsageError(printable(f"{name} is '{text}'; expected {expected}.")) from None
 
 
 def duration(least: str) -> Callable[[str], float]:
     def parse(text: str) -> float:
-        if not _seconds(text) >= _seconds(least):
+        if not (seconds := _seconds(text)) >= _seconds(least):
             raise ValueError(f"a duration of at least {least}, written like 30s, 5m or 1h30m")
-        return _seconds(text)
+        return seconds
 
     return parse
 
@@ -80,7 +86,7 @@ def max_age(text: str) -> float:
     match = re.fullmatch(_TERM, text.lower(), re.ASCII)
     if match and match[2] in ("", "m") and seconds < 3600:
         unit, word = ("min", "minutes") if match[2] else ("s", "seconds")
-        raise Ambiguous(
+        raise AmbiguousValue(
             f"an age that cannot be misread, as this would remove captures after {match[1]} {word}."
             f" Write days or weeks, like 30d or 26w, or {match[1]}{unit} if you do mean that",
             harmless=math.inf,
@@ -99,17 +105,12 @@ def whole_number(least: int, most: int) -> Callable[[str], int]:
     return parse
 
 
-def size(text: str) -> int:
-    # Somebody who writes a bare 10 means gigabytes, and would lose every capture to 10 bytes.
-    if not (count := _quantity(text, _BYTES)) >= 1000:
-        raise ValueError("a size of at least 1kB, written like 500MB or 10GiB")
-    return int(count)
-
-
 def max_size(text: str) -> int:
-    """Somebody who writes 50000 means megabytes, and would lose every capture."""
-    if (count := size(text)) < 10**7 and not math.isnan(_quantity(text, {"": 1})):
-        raise Ambiguous(
+    """Somebody who writes 10 means gigabytes, and 50000 megabytes, and would lose every capture."""
+    if not (amount := _quantity(text, _BYTES)) >= 1000:
+        raise ValueError("a size of at least 1kB, written like 500MB or 10GiB")
+    if (count := int(amount)) < 10**7 and not math.isnan(_quantity(text, {"": 1})):
+        raise AmbiguousValue(
             f"a size that cannot be misread, as this would keep {count:,} bytes of captures."
             f" Write a unit, like 500MB or 10GiB, or {count}B if you do mean that",
             harmless=2**62,
@@ -139,10 +140,11 @@ def switch(text: str) -> bool:
 def address(text: str) -> Address:
     """A bare port is on loopback; `:port` is on every interface, as for other exporters."""
     match = _ADDRESS.fullmatch(text)
-    if match and int(match["port"]) <= 65535:
+    if match and (port := int(match["port"])) <= 65535:
         host = match["ipv6"] or match["host"] or ("0.0.0.0" if ":" in text else "127.0.0.1")
-        if _is_ip_address(host) or _HOST_NAME.fullmatch(host):
-            return Address(host, int(match["port"]))
+        with contextlib.suppress(ValueError):
+            if _HOST_NAME.fullmatch(host) or ipaddress.ip_address(host):
+                return Address(host, port)
     raise ValueError('a host and a port up to 65535, written like 127.0.0.1:19400 or "[::1]:19400"')
 
 
@@ -177,13 +179,13 @@ def path(text: str) -> Path:
     return Path(os.path.expanduser(expanded))
 
 
-def socket_path(location: Path) -> Path:
+def socket_path(location: str | Path) -> Path:
     if (length := len(os.fsencode(location))) > MAX_SOCKET_PATH_BYTES:
         raise ValueError(
             f"a path of at most {MAX_SOCKET_PATH_BYTES} bytes, the limit for a socket "
-            f"(in full, this one has {length})"
+            f"(in full, this one has {length} bytes)"
         )
-    return location
+    return Path(location)
 
 
 def _expand(variable: re.Match[str]) -> str:
@@ -213,11 +215,3 @@ def _seconds(text: str) -> float:
         return math.nan
     units = _SECONDS if len(terms) > 1 else _SECONDS | {"": 1}
     return sum(_quantity(term, units) for term in terms)
-
-
-def _is_ip_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
