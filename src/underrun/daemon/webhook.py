@@ -24,7 +24,7 @@ _WORTH_RETRYING = (408, 429)
 """Beside the server's own errors."""
 
 
-def read_url(webhook: schema.Webhook) -> str | None:
+def read_url(webhook: schema.WebhookSettings) -> str | None:
     """Raises `UsageError`. The URL is often a secret, so no message or log shows it."""
     if webhook.url_file is None:
         return webhook.url

@@ -109,7 +109,7 @@ class Tls(Record, frozen=True):
             raise ValueError("TLS needs a certificate. Set cert_file too.")
 
 
-class Webhook(Record, frozen=True):
+class WebhookSettings(Record, frozen=True):
     """Where each verdict is posted, and in which form."""
 
     url: OptionalUrl = None
@@ -143,5 +143,5 @@ class Settings(Record, frozen=True):
     auth: Auth = Auth()
     tls: Tls = Tls()
     external_url: OptionalUrl = None
-    webhook: Webhook = Webhook()
+    webhook: WebhookSettings = WebhookSettings()
     metrics: Metrics = Metrics()
