@@ -25,7 +25,7 @@ class Node:
     def start(self, cgroup="0::/", uid=70001, parent=0, name="python", command=None, depth=0):
         pid = self.last_pid = self.last_pid + 1
         files = {
-            "stat": f"{pid} ({name}) S {parent} {'0 ' * 17}{pid * 100} 0 0\n",
+            "stat": f"{pid} ({name}) S {parent} {'0 ' * 17}{pid * 100}{' 0' * 30}\n",
             "status": f"Name:\t{name}\nUid:" + f"\t{uid}" * 4 + f"\nNSpid:\t{pid}" + "\t1" * depth,
             "cgroup": f"{cgroup}\n",
             "cmdline": "\0".join(command or [name, str(pid)]) + "\0",

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 from underrun.jobs.proc import read
+from underrun.procfs import parse_cgroups
 from underrun.records import Record
 
 _UUID = r"[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}"
@@ -26,31 +27,28 @@ _SLURM = re.compile(
 
 
 class Placement(Record, frozen=True):
+    """The pod, container or Slurm job that a process runs in."""
+
     pod: str | None = None
     container: str | None = None
     slurm_job: str | None = None
     """Its number, or the opaque id that newer Slurm uses."""
     rootless_container: bool = False
-    """In what its own user calls a container, which proves nothing of whose it is."""
+    """In a container under a user's service manager. The user names those, so it is no owner."""
 
 
 def placement(proc: Path, pid: int) -> Placement | None:
     """`None` if the process is gone. A pod or container that also holds the daemon is left out."""
-    theirs, ours = _paths(read(proc, pid, "cgroup")), _paths(read(proc, "self", "cgroup"))
+    theirs, ours = (parse_cgroups(read(proc / f"{who}/cgroup")) for who in (pid, "self"))
     if not theirs and ours:
         return None
-    places = [_place(path, ours.get(hierarchy, [])) for hierarchy, path in theirs.items()]
+    places = [_place(path.split("/"), ours.get(key, "").split("/")) for key, path in theirs.items()]
     return Placement(
         pod=next((place.pod for place in places if place.pod), None),
         container=next((place.container for place in places if place.container), None),
         slurm_job=next((place.slurm_job for place in places if place.slurm_job), None),
         rootless_container=any(place.rootless_container for place in places),
     )
-
-
-def _paths(text: str) -> dict[str, list[str]]:
-    lines = (line.split(":", 2) for line in text.split("\n"))
-    return {parts[1]: parts[2].split("/") for parts in lines if len(parts) == 3}
 
 
 def _place(path: list[str], own_path: list[str]) -> Placement:

@@ -26,7 +26,6 @@ Device = int | str | None
 _PAIR = re.compile(r'(\w+)\s*=\s*("[^"]*"|\S+)')
 _NODE_GPUS = re.compile(r"gpu(?::(?!no_consume)([^:]+?))??(?::no_consume)?(?::([0-9]{1,3}))?")
 _LISTED_GPUS = re.compile(r"Gres Name=gpu .*?Count=([0-9]{1,3}) .*?File=(\S+)")
-_RANGE = re.compile(r"([0-9]{1,3})(?:-([0-9]{1,3}))?")
 
 
 def numbered_devices(text: str, gpus: Sequence[GpuSample]) -> list[Device]:
@@ -70,7 +69,7 @@ def _settings(text: str) -> tuple[str, tuple[Device, ...], int]:
             autodetect = line.get("autodetect", autodetect)
         elif line["nodename"].upper() == "DEFAULT":
             default_gres = line.get("gres", default_gres)
-        elif node not in _node_names(line["nodename"]):
+        elif node not in _expand("NodeName", line["nodename"]):
             continue
         elif "name" in line or "autodetect" in line:
             node_autodetect = line.get("autodetect", node_autodetect)
@@ -103,11 +102,11 @@ def _take_in_order(gres: str, entries: list[tuple[str, list[Device]]]) -> tuple[
     return files, total
 
 
-def _node_names(hostlist: str) -> tuple[str, ...]:
+def _expand(key: str, ranges: str) -> list[str]:
     try:
-        return hosts.expand(hostlist)
+        return hosts.expand_ranges(ranges)
     except ValueError:
-        raise UnderrunError(f"NodeName={printable(hostlist)} is not understood.") from None
+        raise UnderrunError(f"{key}={printable(ranges)} is not understood.") from None
 
 
 def _listed_devices(listing: str) -> list[Device]:
@@ -122,9 +121,4 @@ def _listed_devices(listing: str) -> list[Device]:
 
 def _devices(files: str) -> list[Device]:
     """`/dev/nvidia[0,2-3],/dev/nvidia5` is 0, 2, 3 and 5."""
-    names = []
-    for path in filter(None, re.split(r",(?=/)", files)):
-        stem, _, ranges = path.rpartition("/")[2].partition("[")
-        bounds = ((int(first), int(last or first)) for first, last in _RANGE.findall(ranges))
-        names += [f"{stem}{n}" for first, last in bounds for n in range(first, last + 1)] or [stem]
-    return [parse_device(name) for name in names]
+    return [parse_device(path.rpartition("/")[2]) for path in _expand("File", files)]

@@ -14,27 +14,23 @@ log = logging.getLogger(__name__)
 CHECKPOINT = Path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
 
 
-class _Entry(msgspec.Struct):
+class _Allocation(msgspec.Struct):
+    """The devices of one resource that one pod was given."""
+
     PodUID: str
     ResourceName: str
     DeviceIDs: dict[str, list[str]] | list[str] | None = None
     """By NUMA node since Kubernetes 1.20."""
 
 
-class _Data(msgspec.Struct):
-    PodDeviceEntries: list[_Entry] | None = None
-
-
-class _Checkpoint(msgspec.Struct):
-    Data: _Data
-
-
 class Kubelet:
+    """Reads the checkpoint, and tells from /proc which of its pods still run."""
+
     def __init__(self, proc: Path, checkpoint: Path) -> None:
         self._proc = proc
         self._checkpoint = checkpoint
         self._pod_by_pid: dict[int, str | None] = {}
-        self._complaint = ""
+        self._logged_error = ""
 
     def allocations(self) -> list[tuple[str, int | str]]:
         """Pairs of a running pod's UID and a device."""
@@ -49,21 +45,19 @@ class Kubelet:
         running = self._running_pods() if pairs else set()
         return [pair for pair in dict.fromkeys(pairs) if pair[0] in running]
 
-    def _entries(self) -> list[_Entry]:
+    def _entries(self) -> list[_Allocation]:
         try:
-            checkpoint = msgspec.json.decode(self._checkpoint.read_bytes(), type=_Checkpoint)
+            checkpoint = msgspec.json.decode(self._checkpoint.read_bytes(), type=dict)
+            data = msgspec.convert(checkpoint.get("Data"), dict)
+            return msgspec.convert(data.get("PodDeviceEntries") or [], list[_Allocation])
         except FileNotFoundError:
-            return []
+            pass
         except (OSError, ValueError) as error:
-            if str(error) != self._complaint:
-                self._complaint = str(error)
-                log.warning(
-                    "Cannot read %s, so a pod's GPU counts only while a process uses it: %s",
-                    self._checkpoint,
-                    error,
-                )
-            return []
-        return checkpoint.Data.PodDeviceEntries or []
+            if str(error) != self._logged_error:
+                self._logged_error = str(error)
+                message = "Cannot read %s, so a pod's GPU counts only while a process uses it: %s"
+                log.warning(message, self._checkpoint, error)
+        return []
 
     def _running_pods(self) -> set[str | None]:
         """Reads only the processes that are new since the last call."""

@@ -32,6 +32,8 @@ _FAILURES = (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError)
 
 
 class ApiServer(Record, frozen=True):
+    """How to reach the API server, and the node whose pods to ask for."""
+
     url: str
     token_file: Path = SERVICE_ACCOUNT / "token"
     ca_file: Path = SERVICE_ACCOUNT / "ca.crt"
@@ -48,6 +50,8 @@ def in_cluster(environment: Mapping[str, str] = os.environ) -> ApiServer | None:
 
 
 class _Owner(msgspec.Struct, rename="camel"):
+    """The API's OwnerReference."""
+
     api_version: str
     kind: str
     name: str
@@ -55,6 +59,8 @@ class _Owner(msgspec.Struct, rename="camel"):
 
 
 class _Metadata(msgspec.Struct, rename="camel"):
+    """The API's ObjectMeta or ListMeta."""
+
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -69,11 +75,15 @@ class _Metadata(msgspec.Struct, rename="camel"):
 
 
 class _Object(msgspec.Struct):
+    """An API object, or a page of them, with only its metadata."""
+
     metadata: _Metadata
     items: "list[_Object] | None" = None
 
 
 class Pods:
+    """Gives the job of a pod, and remembers it for as long as the pod is listed."""
+
     def __init__(self, server: ApiServer | None, clock: Callable[[], float] = time.monotonic):
         self._server = server
         self._clock = clock

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from underrun.jobs.proc import Process, ancestors, command, read
+from underrun.jobs.proc import ProcessInfo, ancestors, command, read
 from underrun.jobs.users import user_name, user_tag
 from underrun.records.jobs import Job, Peer
 
@@ -19,7 +19,7 @@ _RENDEZVOUS = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE"
 _LOOPBACK = re.compile(r"localhost|127\.[0-9.]+|\[?::1\]?")
 
 
-def launched_job(proc: Path, peer: Peer, process: Process, claims: Mapping[str, str]) -> Job:
+def launched_job(proc: Path, peer: Peer, process: ProcessInfo, claims: Mapping[str, str]) -> Job:
     if _spans_nodes(claims):
         # Nodes have only the rendezvous in common. On loopback it is this host's or container's.
         loopback = _LOOPBACK.fullmatch(claims["MASTER_ADDR"])
@@ -28,13 +28,13 @@ def launched_job(proc: Path, peer: Peer, process: Process, claims: Mapping[str, 
     if run_id := claims.get("UNDERRUN_RUN_ID"):
         return _job(peer, "launcher", peer.owner, run_id)
     first = _first_process(proc, process, elastic="TORCHELASTIC_RUN_ID" in claims)
-    boot = (socket.gethostname(), read(proc, "sys/kernel/random/boot_id"))
+    boot = (socket.gethostname(), read(proc / "sys/kernel/random/boot_id"))
     kind: Literal["launcher", "process"] = "process" if first == process else "launcher"
     return _job(peer, kind, peer.owner, *boot, first.pid, first.start_ticks)
 
 
-def _job(peer: Peer, kind: Literal["launcher", "process"], *marks: object) -> Job:
-    digest = hashlib.blake2s(ascii(marks).encode(), digest_size=4).hexdigest()
+def _job(peer: Peer, kind: Literal["launcher", "process"], *identity: object) -> Job:
+    digest = hashlib.blake2s(ascii(identity).encode(), digest_size=4).hexdigest()
     return Job(f"{user_tag(peer.uid)}-{digest}", kind, peer.owner, user=user_name(peer.uid))
 
 
@@ -47,7 +47,7 @@ def _spans_nodes(claims: Mapping[str, str]) -> bool:
         return False
 
 
-def _first_process(proc: Path, process: Process, elastic: bool) -> Process:
+def _first_process(proc: Path, process: ProcessInfo, elastic: bool) -> ProcessInfo:
     """The launcher above a process, or the one that it is a `multiprocessing` child of."""
     parents = [parent for parent in ancestors(proc, process) if parent.uids[0] == process.uids[0]]
     commands = {member.pid: command(proc, member.pid) for member in (process, *parents)}
@@ -59,13 +59,13 @@ def _first_process(proc: Path, process: Process, elastic: bool) -> Process:
     for parent in parents:
         if parent.pid != process.parent:
             break
-        if not _is_offshoot(commands[process.pid], commands[parent.pid]):
+        if not _is_multiprocessing_child(commands[process.pid], commands[parent.pid]):
             # Other programs, such as `accelerate launch`, start ranks with torchrun's library.
             return parent if elastic else process
         process = parent
     return process
 
 
-def _is_offshoot(arguments: list[str], parent_arguments: list[str]) -> bool:
+def _is_multiprocessing_child(arguments: list[str], parent_arguments: list[str]) -> bool:
     forked = any(arguments) and arguments == parent_arguments
     return forked or any(argument.startswith("from multiprocessing.") for argument in arguments)

@@ -1,4 +1,4 @@
-"""Whose a process is, and whether it administers the daemon, by the kernel's word alone."""
+"""Whose a process is, and whether it administers the daemon, from what the kernel says alone."""
 
 import os
 from itertools import takewhile
@@ -6,7 +6,8 @@ from pathlib import Path
 
 from underrun.errors import UnderrunError
 from underrun.jobs.cgroups import Placement, placement
-from underrun.jobs.proc import PROC, Process, ancestors, process
+from underrun.jobs.proc import ProcessInfo, ancestors, process
+from underrun.procfs import PROC
 from underrun.records.jobs import Peer
 
 
@@ -24,7 +25,7 @@ def owner_of(pid: int, proc: Path = PROC) -> Peer:
     return _peer(proc, found, place, found.uids[0])
 
 
-def locate(proc: Path, pid: int, start_ticks: int | None = None) -> tuple[Process, Placement]:
+def locate(proc: Path, pid: int, start_ticks: int | None = None) -> tuple[ProcessInfo, Placement]:
     if pid == 0:
         # It could be on the host or in anybody's container, so no owner is safe to give it.
         raise UnderrunError(
@@ -39,7 +40,7 @@ def locate(proc: Path, pid: int, start_ticks: int | None = None) -> tuple[Proces
     return found, place
 
 
-def _peer(proc: Path, found: Process, place: Placement, uid: int) -> Peer:
+def _peer(proc: Path, found: ProcessInfo, place: Placement, uid: int) -> Peer:
     privileged = uid in (0, os.geteuid())
     own = process(proc, "self")
     own_depth = own.namespace_depth if own else 0
@@ -53,11 +54,11 @@ def _peer(proc: Path, found: Process, place: Placement, uid: int) -> Peer:
     else:
         owner = f"uid:{uid}"
     administrator = privileged and owner == f"uid:{uid}"
-    return Peer(found.pid, uid, found.start_ticks, owner, administrator)
+    return Peer(found.pid, uid, found.start_ticks, owner=owner, administrator=administrator)
 
 
-def _namespace_name(proc: Path, member: Process, own_depth: int) -> str:
-    """After its first process. Its inode is closed to other users, and soon used again."""
+def _namespace_name(proc: Path, member: ProcessInfo, own_depth: int) -> str:
+    """Named after its first process, since its inode is hidden from other users, and reused."""
     inside = takewhile(lambda parent: parent.namespace_depth > own_depth, ancestors(proc, member))
     first = [member, *inside][-1]
     return f"{first.pid}-{first.start_ticks}"

@@ -1,19 +1,19 @@
 """What /proc says of a process. All but `environment` is open to an unprivileged daemon."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from underrun.records import Record
+from underrun import procfs
 
-PROC = Path("/proc")
 MAX_ANCESTORS = 64
 """Real trees are far shallower. This bounds the cost of one that is not."""
 MAX_READ_BYTES = 256 * 1024
 
 
-class Process(Record, frozen=True):
+class ProcessInfo(NamedTuple):
+    """Who a process is, and where it stands in the process tree."""
+
     pid: int
     parent: int
     start_ticks: int
@@ -24,25 +24,23 @@ class Process(Record, frozen=True):
     """How many PID namespaces it is below that of /proc."""
 
 
-def process(proc: Path, pid: int | Literal["self"]) -> Process | None:
+def process(proc: Path, pid: int | Literal["self"]) -> ProcessInfo | None:
     """`None` if it is gone or hidden."""
-    # A process chooses its own name, which may hold brackets and spaces.
-    head, _, tail = read(proc, pid, "stat").rpartition(")")
-    status = dict(line.partition(":")[::2] for line in read(proc, pid, "status").split("\n"))
-    if not tail or "Uid" not in status:
+    stat = procfs.parse_stat(read(proc / f"{pid}/stat"))
+    status = dict(line.partition(":")[::2] for line in read(proc / f"{pid}/status").split("\n"))
+    if not stat or "Uid" not in status:
         return None
-    fields = tail.split()
-    return Process(
-        pid=int(head.partition("(")[0]),
-        parent=int(fields[1]),
-        start_ticks=int(fields[19]),
-        name=head.partition("(")[2],
+    return ProcessInfo(
+        pid=stat.pid,
+        parent=stat.parent,
+        start_ticks=stat.start_ticks,
+        name=stat.name,
         uids=tuple(map(int, status["Uid"].split())),
         namespace_depth=len(status.get("NSpid", "").split()[1:]),
     )
 
 
-def ancestors(proc: Path, child: Process) -> Iterator[Process]:
+def ancestors(proc: Path, child: ProcessInfo) -> Iterator[ProcessInfo]:
     """The parent first."""
     for _ in range(MAX_ANCESTORS):
         parent = process(proc, child.parent)
@@ -52,18 +50,14 @@ def ancestors(proc: Path, child: Process) -> Iterator[Process]:
 
 
 def command(proc: Path, pid: int) -> list[str]:
-    return read(proc, pid, "cmdline").rstrip("\0").split("\0")
+    return read(proc / f"{pid}/cmdline").rstrip("\0").split("\0")
 
 
 def environment(proc: Path, pid: int) -> dict[str, str]:
     """Empty for another user's process, unless the daemon is root."""
-    return dict(entry.partition("=")[::2] for entry in read(proc, pid, "environ").split("\0"))
+    return dict(entry.partition("=")[::2] for entry in read(proc / f"{pid}/environ").split("\0"))
 
 
-def read(proc: Path, *names: object, max_bytes: int = MAX_READ_BYTES) -> str:
-    """Empty if the file is gone or closed to us."""
-    try:
-        with open(os.path.join(proc, *map(str, names)), "rb") as file:
-            return file.read(max_bytes).decode(errors="replace")
-    except OSError:
-        return ""
+def read(path: Path, max_bytes: int = MAX_READ_BYTES) -> str:
+    """The text may end up in JSON, so a byte that is not UTF-8 is replaced."""
+    return procfs.read(path, max_bytes, errors="replace")

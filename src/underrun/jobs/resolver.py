@@ -8,15 +8,16 @@ from underrun.jobs.kubelet import CHECKPOINT, Kubelet
 from underrun.jobs.kubernetes import ApiServer, Pods, in_cluster
 from underrun.jobs.launchers import launched_job
 from underrun.jobs.peers import locate
-from underrun.jobs.proc import PROC, environment
+from underrun.jobs.proc import environment
 from underrun.jobs.slurm import Slurm
+from underrun.procfs import PROC
 from underrun.protocol import CLAIMS
 from underrun.records.jobs import Job, Peer
 from underrun.records.samples import GpuSample
 
 
 class JobResolver:
-    """Reads /proc and the user database in threads, since either can block."""
+    """Finds jobs and their GPUs. It reads /proc and the user database in threads: both block."""
 
     def __init__(
         self,

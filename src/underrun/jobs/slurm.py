@@ -26,7 +26,7 @@ from pathlib import Path
 from underrun.errors import UnderrunError
 from underrun.jobs.devices import parse_device
 from underrun.jobs.gres import numbered_devices
-from underrun.jobs.proc import Process, ancestors, command, read
+from underrun.jobs.proc import ProcessInfo, ancestors, command, read
 from underrun.jobs.users import user_name, user_tag
 from underrun.records.jobs import Job, Peer
 from underrun.records.samples import GpuSample
@@ -43,13 +43,15 @@ _STEP_TITLE = re.compile(r"slurmstepd: \[([0-9]{1,10})\.")
 
 
 class Slurm:
+    """Finds Slurm's jobs, from control groups, the process tree and the prolog's files."""
+
     def __init__(self, proc: Path, directory: Path | None) -> None:
         self._proc = proc
         self._directory = directory
         self._unknown_since: float | None = None
 
     def job(
-        self, peer: Peer, process: Process, cgroup_job: str | None, claims: Mapping[str, str]
+        self, peer: Peer, process: ProcessInfo, cgroup_job: str | None, claims: Mapping[str, str]
     ) -> Job | None:
         """`None` if the process is in no Slurm job."""
         claimed = _matching(_NUMBER, claims.get("SLURM_JOB_ID"))
@@ -86,10 +88,10 @@ class Slurm:
                 devices = dict.fromkeys(numbered.get(gpu, parse_device(gpu)) for gpu in held)
                 found += [(job, device) for device in devices if device is not None]
                 unknown |= any(gpu.isdecimal() and gpu not in numbered for gpu in held)
-        self._complain_once(reason if unknown else None)
+        self._warn_once(reason if unknown else None)
         return found
 
-    def _complain_once(self, reason: str | None) -> None:
+    def _warn_once(self, reason: str | None) -> None:
         since, now = self._unknown_since, time.monotonic()
         if not reason or since is None:
             self._unknown_since = now if reason else None
@@ -102,7 +104,7 @@ class Slurm:
                 self._directory,
             )
 
-    def _number_from_step_daemon(self, process: Process) -> str | None:
+    def _number_from_step_daemon(self, process: ProcessInfo) -> str | None:
         """Root's `slurmstepd` is above each task, and names the job in its title."""
         for parent in ancestors(self._proc, process):
             is_step_daemon = parent.name == "slurmstepd" and not any(parent.uids)
@@ -117,7 +119,7 @@ class Slurm:
     def _read(self, name: str) -> str:
         if self._directory is None or not _is_trusted(self._directory / name):
             return ""
-        return read(self._directory, name, max_bytes=MAX_FILE_BYTES)
+        return read(self._directory / name, MAX_FILE_BYTES)
 
 
 def _job(job_id: str, owner: str, uid: int, details: Mapping[str, str]) -> Job:

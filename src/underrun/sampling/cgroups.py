@@ -6,25 +6,24 @@ A limit may be set anywhere above the process: Slurm's is on the job, two levels
 import re
 from pathlib import PurePosixPath
 
-from underrun.sampling.procfs import read, read_number, read_table
+from underrun.procfs import parse_cgroups, read, read_number, read_table
 
 _NO_V1_LIMIT = 1 << 62
 _MOUNT = re.compile(r"^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup(2?) \S+ (\S+)$", re.MULTILINE)
 
 
 class Cgroups:
+    """Reads one process's limits. It takes the text of its /proc/PID/cgroup, and our mountinfo."""
+
     def __init__(self, membership: str, mountinfo: str) -> None:
-        """Takes the text of the process's /proc/PID/cgroup and of our own /proc/self/mountinfo."""
         mounts, chains = _mounts(mountinfo), {}
-        for line in membership.splitlines():
-            controllers, _, path = line.partition(":")[2].partition(":")
-            for controller in controllers.split(","):
-                views = (
-                    _chain(PurePosixPath(path), top, directory)
-                    for directory, (top, mounted) in mounts.items()
-                    if controller in mounted
-                )
-                chains[controller] = max(views, key=len, default=[])
+        for controller, path in parse_cgroups(membership).items():
+            views = (
+                _chain(PurePosixPath(path), top, directory)
+                for directory, (top, mounted) in mounts.items()
+                if controller in mounted
+            )
+            chains[controller] = max(views, key=len, default=[])
         unified = chains.get("", [])
         self._cpu = chains.get("cpu", unified)
         self._memory = chains.get("memory", unified)
@@ -98,7 +97,7 @@ def _memory_headroom(group: str) -> int | None:
         if limit is None or limit >= _NO_V1_LIMIT:
             continue
         if (usage := read_number(f"{group}/{usage_file}")) is not None:
-            # A job that reads a data set fills its limit with cache, which gives way on demand.
+            # A job that reads a data set fills its limit with cache, which the kernel can reclaim.
             counts = read_table(f"{group}/memory.stat")
             cache = sum(counts.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
             return max(0, limit - max(0, usage - cache))

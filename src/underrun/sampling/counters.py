@@ -9,8 +9,8 @@ from underrun.records.samples import GpuSample
 COUNTERS = ("busy_seconds", "observed_seconds", "pcie_transmitted_bytes", "pcie_received_bytes")
 
 
-class Counters:
-    """Of one GPU."""
+class GpuCounters:
+    """Adds up the increases in one GPU's samples."""
 
     def __init__(self) -> None:
         self._totals: dict[str, float] = dict.fromkeys(COUNTERS, 0)

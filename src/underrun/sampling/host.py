@@ -8,8 +8,8 @@ from typing import Any
 
 import psutil
 
+from underrun.procfs import PROC, read
 from underrun.records.samples import HostSample
-from underrun.sampling.procfs import read
 
 Fields = dict[str, Any]
 
@@ -21,7 +21,9 @@ _VIRTUAL_DISKS = ("loop", "ram", "zram")
 
 
 class HostSampler:
-    def __init__(self, proc: Path = Path("/proc"), sys: Path = Path("/sys")) -> None:
+    """Samples the host. It remembers CPU times, from which it works out utilization."""
+
+    def __init__(self, proc: Path = PROC, sys: Path = Path("/sys")) -> None:
         self._proc, self._sys = proc, sys
         self._samples = 0
         self._devices: Fields = {}

@@ -4,12 +4,16 @@ from underrun.records import Record
 from underrun.records.samples import GpuSample
 
 
-class Request(Record, frozen=True):
+class SampleRequest(Record, frozen=True):
+    """Asks for a sample of every GPU."""
+
     interval_s: float
     timeout_s: float
 
 
-class Answer(Record, frozen=True):
+class SampleReply(Record, frozen=True):
+    """A sample of every GPU, or why there is none."""
+
     error: str | None = None
     """Why NVML is of no use, with the remedy. The child then exits."""
     driver_version: str | None = None

@@ -5,6 +5,7 @@ the process's memory lock (cmdline, environ, smaps), which a stuck process may h
 """
 
 import os
+from collections import Counter
 from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
@@ -12,95 +13,87 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from underrun.procfs import PROC, ProcessStat, parse_stat, read, read_number, read_table
 from underrun.records.samples import ProcessUsage
 from underrun.sampling.cgroups import Cgroups
-from underrun.sampling.procfs import read, read_number, read_table
 
-_SURVEY_EVERY = 5
-"""Samples between looks at limits, and for workers that the main thread did not fork."""
+_FULL_SCAN_EVERY = 5
+"""Samples between readings of limits, and searches for workers that other threads forked."""
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_NO_WORKERS_SEEN = dict.fromkeys(
-    ("workers", "worker_cpu_seconds", "worker_runqueue_seconds", "worker_io_wait_seconds")
-)
-"""For a kernel that does not list children."""
 
 
 class _Task(NamedTuple):
-    state: str
-    start_ticks: int
-    own_ticks: int
-    reaped_ticks: int
-    io_wait_ticks: int
+    """One reading of one process."""
+
+    stat: ProcessStat
     runqueue_ns: int | None
     private_pages: int
     shared_pages: int
     io: dict[str, int]
-    """Like `reaped_ticks`, it takes in the children that the process has waited for."""
+    """Includes the children that the process has waited for."""
 
 
 class ProcessSampler:
-    def __init__(
-        self,
-        pid: int,
-        proc: Path = Path("/proc"),
-        start_ticks: int | None = None,
-    ) -> None:
-        """`start_ticks` tells the process from a later one with its pid."""
-        self._pid, self._proc, self._start_ticks = pid, str(proc), start_ticks
+    """Samples one process and its descendants. `start_ticks` tells it from a later one."""
+
+    def __init__(self, pid: int, proc: Path = PROC, start_ticks: int | None = None) -> None:
+        self._pid, self._proc, self._start_ticks = pid, proc, start_ticks
         self._tasks: dict[int, _Task] = {}
         self._cgroups = Cgroups(read(f"{proc}/{pid}/cgroup"), read(f"{proc}/self/mountinfo"))
         self._counts_io_wait = read_number(f"{proc}/sys/kernel/task_delayacct") != 0
-        self._sees_workers = os.path.exists(f"{proc}/{pid}/task/{pid}/children")
+        self._kernel_lists_children = os.path.exists(f"{proc}/{pid}/task/{pid}/children")
         self._samples = 0
-        self._sums: dict[str, int] = {}
-        self._totals: dict[str, int] = {}
+        self._last_sums: Counter[str] = Counter()
+        self._totals: Counter[str] = Counter()
         self._runqueue_ns = self._io_wait_ticks = 0
         self._cpu_limit: float | None = None
         self._headroom_bytes: int | None = None
 
     def sample(self, registered: Container[int] = ()) -> ProcessUsage | None:
         """`None` once the process is gone. A descendant in `registered` is a rank, not a worker."""
-        survey = self._samples % _SURVEY_EVERY == 0
+        full_scan = self._samples % _FULL_SCAN_EVERY == 0
         self._samples += 1
-        tasks = self._read_family(self._find_family(survey, registered))
+        tasks = self._read_family(self._find_family(full_scan, registered))
         main = tasks.get(self._pid)
-        if main is None or main.state == "Z" or self._start_ticks not in (None, main.start_ticks):
+        if not main or main.stat.state == "Z":
             return None
-        if survey:
+        if full_scan:
             self._read_limits()
         workers = {pid: task for pid, task in tasks.items() if pid != self._pid}
         self._count_waits(workers)
         self._tasks = tasks
-        everyone = tasks.values()
-        worker_ticks = self._rising(
-            "cpu", sum(task.own_ticks + task.reaped_ticks for task in everyone) - main.own_ticks
-        )
-        private_pages = sum(task.private_pages for task in everyone)
+        family = tasks.values()
+        family_ticks = sum(task.stat.own_ticks + task.stat.reaped_ticks for task in family)
+        worker_ticks = self._monotonic("cpu", family_ticks - main.stat.own_ticks)
+        private_pages = sum(task.private_pages for task in family)
         usage = ProcessUsage(
-            cpu_seconds=(main.own_ticks + worker_ticks) / _TICKS_PER_S,
-            resident_bytes=(private_pages + max(t.shared_pages for t in everyone)) * _PAGE_BYTES,
+            cpu_seconds=(main.stat.own_ticks + worker_ticks) / _TICKS_PER_S,
+            resident_bytes=(private_pages + max(t.shared_pages for t in family)) * _PAGE_BYTES,
             private_bytes=private_pages * _PAGE_BYTES,
             read_bytes=self._io("read_bytes"),
             written_bytes=self._io("write_bytes"),
-            stopped=main.state in "Tt" or self._cgroups.frozen(),
-            workers=sum(task.state != "Z" for task in workers.values()),
+            stopped=main.stat.state in "Tt" or self._cgroups.frozen(),
             runqueue_seconds=None if main.runqueue_ns is None else main.runqueue_ns / 1e9,
-            worker_cpu_seconds=worker_ticks / _TICKS_PER_S,
-            worker_runqueue_seconds=None if main.runqueue_ns is None else self._runqueue_ns / 1e9,
-            worker_io_wait_seconds=(
-                self._io_wait_ticks / _TICKS_PER_S if self._counts_io_wait else None
-            ),
             cpu_limit=self._cpu_limit,
             throttled_seconds=self._cgroups.throttled_seconds(),
             memory_headroom_bytes=self._headroom_bytes,
         )
-        return usage if self._sees_workers else replace(usage, **_NO_WORKERS_SEEN)
+        if not self._kernel_lists_children:
+            return usage
+        io_wait_s = self._io_wait_ticks / _TICKS_PER_S
+        return replace(
+            usage,
+            workers=sum(task.stat.state != "Z" for task in workers.values()),
+            worker_cpu_seconds=worker_ticks / _TICKS_PER_S,
+            worker_runqueue_seconds=None if main.runqueue_ns is None else self._runqueue_ns / 1e9,
+            worker_io_wait_seconds=io_wait_s if self._counts_io_wait else None,
+        )
 
-    def _find_family(self, survey: bool, registered: Container[int]) -> list[int]:
+    def _find_family(self, full_scan: bool, registered: Container[int]) -> list[int]:
         """The process and its descendants, each after its parent."""
         family = [self._pid]
-        if survey:
+        if full_scan:
             for parent in family:
                 with suppress(OSError):
                     for thread in os.listdir(f"{self._proc}/{parent}/task"):
@@ -115,25 +108,21 @@ class ProcessSampler:
 
     def _read_family(self, pids: list[int]) -> dict[int, _Task]:
         """Reads again if one has gone, since its time may only just have passed to its parent."""
-        while True:
-            tasks = {pid: task for pid in pids if (task := self._read_task(pid))}
-            if len(tasks) == len(pids):
-                return tasks
+        while len(tasks := {p: task for p in pids if (task := self._read_task(p))}) < len(pids):
             pids = list(tasks)
+        return tasks
 
     def _read_task(self, pid: int) -> _Task | None:
+        """`None` if it is gone, or its pid now belongs to another process."""
         directory, before = f"{self._proc}/{pid}", self._tasks.get(pid)
-        stat = read(f"{directory}/stat").rpartition(")")[2].split()
-        pages = read(f"{directory}/statm").split()
-        if not stat or not pages or (before and before.start_ticks != int(stat[19])):
+        stat, pages = parse_stat(read(f"{directory}/stat")), read(f"{directory}/statm").split()
+        if not stat or not pages or (before and before.stat.start_ticks != stat.start_ticks):
+            return None
+        if pid == self._pid and self._start_ticks not in (None, stat.start_ticks):
             return None
         schedule = read(f"{directory}/schedstat").split()
         return _Task(
-            state=stat[0],
-            start_ticks=int(stat[19]),
-            own_ticks=int(stat[11]) + int(stat[12]),
-            reaped_ticks=int(stat[13]) + int(stat[14]),
-            io_wait_ticks=int(stat[39]),
+            stat=stat,
             runqueue_ns=int(schedule[1]) if schedule else None,
             private_pages=int(pages[1]) - int(pages[2]),
             shared_pages=int(pages[2]),
@@ -143,20 +132,20 @@ class ProcessSampler:
 
     def _count_waits(self, workers: dict[int, _Task]) -> None:
         for pid, task in workers.items():
-            before = self._tasks.get(pid) or task._replace(runqueue_ns=0, io_wait_ticks=0)
-            self._runqueue_ns += max(0, (task.runqueue_ns or 0) - (before.runqueue_ns or 0))
-            self._io_wait_ticks += max(0, task.io_wait_ticks - before.io_wait_ticks)
+            old = self._tasks.get(pid)
+            old_ns, old_ticks = (old.runqueue_ns or 0, old.stat.io_wait_ticks) if old else (0, 0)
+            self._runqueue_ns += max(0, (task.runqueue_ns or 0) - old_ns)
+            self._io_wait_ticks += max(0, task.stat.io_wait_ticks - old_ticks)
 
     def _io(self, name: str) -> int | None:
         if name not in self._tasks[self._pid].io:
             return None
-        return self._rising(name, sum(task.io.get(name, 0) for task in self._tasks.values()))
+        return self._monotonic(name, sum(task.io.get(name, 0) for task in self._tasks.values()))
 
-    def _rising(self, name: str, family_sum: int) -> int:
-        """A sum without its falls, which come when a worker leaves and is not waited for."""
-        rise = max(0, family_sum - self._sums.get(name, 0))
-        self._sums[name] = family_sum
-        self._totals[name] = self._totals.get(name, 0) + rise
+    def _monotonic(self, name: str, family_sum: int) -> int:
+        """Adds up the sum's increases. It falls when a worker exits and is not waited for."""
+        self._totals[name] += max(0, family_sum - self._last_sums[name])
+        self._last_sums[name] = family_sum
         return self._totals[name]
 
     def _read_limits(self) -> None:

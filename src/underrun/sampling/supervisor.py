@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from underrun.errors import UnderrunError
 from underrun.records.samples import GpuSample, SourceState
-from underrun.sampling.counters import Counters
-from underrun.sampling.messages import Answer, Request
+from underrun.sampling.counters import GpuCounters
+from underrun.sampling.messages import SampleReply, SampleRequest
 
 log = logging.getLogger(__name__)
 
@@ -34,26 +34,26 @@ _STUCK = (
     "NVML does not answer: a driver call is stuck, past the sampling timeout."
     " Look for an Xid in dmesg; if it lasts, reboot."
 )
-_decode = msgspec.json.Decoder(Answer).decode
+_decode = msgspec.json.Decoder(SampleReply).decode
 
 
 class GpuSampler:
-    """`gpus` is the latest sample, and empty while `state.error` says why there is none."""
+    """Keeps the latest sample in `gpus`. That is empty while `state.error` says why."""
 
     def __init__(self, interval_s: float, timeout_s: float, on_sample: Callable[[], None]) -> None:
         self.gpus: tuple[GpuSample, ...] = ()
         self.state = SourceState(error=_STARTING)
         self.driver_version: str | None = None
         self.paused = False
-        self._request = Request(interval_s, timeout_s)
+        self._request = SampleRequest(interval_s, timeout_s)
         self._on_sample = on_sample
         self._child: subprocess.Popen[bytes] | None = None
-        self._counters: defaultdict[str, Counters] = defaultdict(Counters)
+        self._counters: defaultdict[str, GpuCounters] = defaultdict(GpuCounters)
         self._latest: dict[int, GpuSample] = {}
         self._wake = asyncio.Event()
 
     def configure(self, interval_s: float, timeout_s: float) -> None:
-        if (request := Request(interval_s, timeout_s)) != self._request:
+        if (request := SampleRequest(interval_s, timeout_s)) != self._request:
             self._request = request
             self._wake.set()
 
@@ -76,7 +76,7 @@ class GpuSampler:
         try:
             while True:
                 if self.paused:
-                    await self._sleep(None)
+                    await self._sleep(RECOVERY_S)
                     continue
                 started, last_success_at = time.monotonic(), self.state.last_success_at
                 await self._run_child()
@@ -122,7 +122,7 @@ class GpuSampler:
             if not answer.needs_restart:
                 healthy_at = time.monotonic()
 
-    async def _receive(self, reader: asyncio.StreamReader) -> Answer:
+    async def _receive(self, reader: asyncio.StreamReader) -> SampleReply:
         line = asyncio.ensure_future(reader.readline())
         timeout_s = self._request.timeout_s
         try:
@@ -130,11 +130,11 @@ class GpuSampler:
             if not line.done() and timeout_s < RECOVERY_S:
                 self._fail(_STUCK)
                 await asyncio.wait([line], timeout=RECOVERY_S - timeout_s)
-            return _decode(line.result()) if line.done() else Answer(error=_STUCK)
+            return _decode(line.result()) if line.done() else SampleReply(error=_STUCK)
         finally:
             line.cancel()
 
-    def _accept(self, answer: Answer) -> None:
+    def _accept(self, answer: SampleReply) -> None:
         now = time.time()
         held = {gpu.index: gpu for gpu in self.gpus}  # For a GPU that is merely late.
         gpus = (
@@ -155,7 +155,7 @@ class GpuSampler:
         latest = self._latest.get(sample.index, GpuSample(sample.index, ""))
         if sample.error != latest.error:
             log.warning("GPU %d: %s", sample.index, sample.error or "It answers again.")
-        if not sample.uuid:  # A lost GPU does not even tell a new child who it is.
+        if not sample.uuid:  # A lost GPU does not give even its UUID to a new child.
             sample = replace(sample, uuid=latest.uuid)
         self._latest[sample.index] = sample
         return self._counters[sample.uuid].add(sample, now)
@@ -185,14 +185,11 @@ class GpuSampler:
             self._child = None
         return None
 
-    async def _sleep(self, seconds: float | None) -> None:
+    async def _sleep(self, seconds: float) -> None:
         """Ends early on a pause, a resumption or new settings."""
-        if seconds is None:
-            await self._wake.wait()
-        else:
-            timer = asyncio.get_running_loop().call_later(seconds, self._wake.set)
-            await self._wake.wait()
-            timer.cancel()
+        timer = asyncio.get_running_loop().call_later(seconds, self._wake.set)
+        await self._wake.wait()
+        timer.cancel()
         self._wake.clear()
 
 

@@ -11,35 +11,36 @@ from typing import BinaryIO
 import msgspec
 import pynvml as nvml
 
+from underrun import procfs
 from underrun.records.samples import GpuSample
-from underrun.sampling.messages import Answer, Request
-from underrun.sampling.nvml.device import Device
+from underrun.sampling.messages import SampleReply, SampleRequest
+from underrun.sampling.nvml.device import GpuReader
 from underrun.sampling.nvml.faults import explain
 
-_PATIENCE_S = 0.25
+_WAIT_S = 0.25
 """How long one GPU may keep the next waiting. A healthy one answers in a few milliseconds."""
 
 
-class Worker:
+class GpuThread:
     """Samples one GPU on a thread of its own, so that a stuck call holds up no other GPU."""
 
     def __init__(self, index: int) -> None:
         self.needs_restart = False
-        self._device = Device(index)
-        self._requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._device = GpuReader(index)
+        self._requests: queue.SimpleQueue[SampleRequest] = queue.SimpleQueue()
         self._samples: queue.SimpleQueue[GpuSample] = queue.SimpleQueue()
         self._asked_at: float | None = None
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
-    def sample(self, request: Request, patience_s: float) -> GpuSample | None:
+    def sample(self, request: SampleRequest, wait_s: float) -> GpuSample | None:
         if self._asked_at is None:
             self._asked_at = time.monotonic()
             self._requests.put(request)
         else:
-            patience_s = 0
+            wait_s = 0
         try:
-            sample = self._samples.get(timeout=patience_s)
+            sample = self._samples.get(timeout=wait_s)
         except queue.Empty:
             return None if time.monotonic() - self._asked_at < request.timeout_s else self._stuck()
         self._asked_at = None
@@ -47,9 +48,9 @@ class Worker:
         return sample
 
     def _stuck(self) -> GpuSample:
-        # A process with a thread that cannot be killed cannot be replaced: every GPU would go dark.
-        with open(f"/proc/self/task/{self._thread.native_id}/stat", "rb") as file:
-            self.needs_restart = file.read().rpartition(b")")[2].split()[0] != b"D"
+        # A process with a thread that cannot be killed cannot be replaced: no GPU would be sampled.
+        stat = procfs.parse_stat(procfs.read(f"/proc/self/task/{self._thread.native_id}/stat"))
+        self.needs_restart = stat is not None and stat.state != "D"
         error = (
             "The GPU does not answer: an NVML call is stuck, past the sampling timeout."
             " Look for an Xid in dmesg; if it lasts, reset the GPU or reboot."
@@ -65,24 +66,24 @@ class Worker:
             os._exit(1)
 
 
-def _answer(requests: Iterator[Request]) -> Iterator[Answer]:
-    workers: list[Worker] = []
+def _replies(requests: Iterator[SampleRequest]) -> Iterator[SampleReply]:
+    workers: list[GpuThread] = []
     try:
         nvml.nvmlInit()
         version = nvml.nvmlSystemGetDriverVersion()
         for request in requests:
             count = nvml.nvmlDeviceGetCount()
-            workers += [Worker(index) for index in range(len(workers), count)]
+            workers += [GpuThread(index) for index in range(len(workers), count)]
             # Even if every GPU is stuck, the answer comes within half the timeout.
-            patience_s = min(_PATIENCE_S, request.timeout_s / 2 / max(1, len(workers)))
-            gpus = tuple(worker.sample(request, patience_s) for worker in workers)
+            wait_s = min(_WAIT_S, request.timeout_s / 2 / max(1, len(workers)))
+            gpus = tuple(worker.sample(request, wait_s) for worker in workers)
             needs_restart = any(worker.needs_restart for worker in workers)
-            yield Answer(driver_version=version, gpus=gpus, needs_restart=needs_restart)
+            yield SampleReply(driver_version=version, gpus=gpus, needs_restart=needs_restart)
     except nvml.NVMLError as error:
-        yield Answer(error=explain(error))
+        yield SampleReply(error=explain(error))
 
 
 def serve(requests: BinaryIO, answers: BinaryIO) -> None:
-    for answer in _answer(map(msgspec.json.Decoder(Request).decode, requests)):
+    for answer in _replies(map(msgspec.json.Decoder(SampleRequest).decode, requests)):
         answers.write(msgspec.json.encode(answer) + b"\n")
         answers.flush()

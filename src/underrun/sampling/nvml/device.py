@@ -1,6 +1,5 @@
 """One GPU: which readings to take when, and what a failed one costs."""
 
-from collections.abc import Callable
 from contextlib import suppress
 
 import pynvml as nvml
@@ -8,18 +7,18 @@ import pynvml as nvml
 from underrun.records.samples import GpuSample
 from underrun.sampling.counters import COUNTERS
 from underrun.sampling.nvml import meters, readings
-from underrun.sampling.nvml.bounds import possible
-from underrun.sampling.nvml.faults import explain, is_lacking
-from underrun.sampling.nvml.readings import Fields, Handle
-from underrun.sampling.nvml.tenants import Tenants
-
-Reading = Callable[[Handle], Fields]
+from underrun.sampling.nvml.bounds import within_bounds
+from underrun.sampling.nvml.faults import explain, is_unsupported
+from underrun.sampling.nvml.processes import DeviceProcesses
+from underrun.sampling.nvml.readings import Fields, Handle, Reading
 
 # A reading is taken every so many samples, or every so many seconds if that is sooner.
 ALWAYS, OFTEN, RARELY = 1, 5, 30
 
 
-class Device:
+class GpuReader:
+    """Samples one GPU. Costly readings are taken less often, and repeated in between."""
+
     def __init__(self, index: int) -> None:
         self.index = index
         self.uuid = ""
@@ -28,7 +27,7 @@ class Device:
         self._utilization = meters.Utilization()
         self._xids = meters.Xids()
         self._schedule: dict[int, list[Reading]] = {}
-        self._held: dict[int, Fields] = {}
+        self._latest: dict[int, Fields] = {}
         self._samples = 0
 
     def sample(self, interval_s: float) -> GpuSample:
@@ -47,7 +46,7 @@ class Device:
     def _open(self) -> None:
         self._handle = nvml.nvmlDeviceGetHandleByIndex(self.index)
         self.uuid = nvml.nvmlDeviceGetUUID(self._handle)
-        tenants = Tenants()
+        processes = DeviceProcesses()
         # On an H200, energy takes 6 ms of CPU; the fan, PCIe counters and MIG mode 0.2 ms each.
         self._schedule = {
             RARELY: [
@@ -55,13 +54,13 @@ class Device:
                 readings.energy, readings.fan, readings.pcie_replays,
             ],
             OFTEN: [
-                tenants.mig, meters.MemoryUtilization(), readings.encoder, readings.decoder,
+                processes.mig, meters.MemoryUtilization(), readings.encoder, readings.decoder,
                 readings.power_limit, readings.memory_temperature, readings.clocks, readings.ecc,
                 readings.remapped_rows, readings.nvlink,
             ],
             ALWAYS: [
                 self._utilization, readings.memory, readings.power, readings.temperature,
-                readings.clock_events, tenants.processes,
+                readings.clock_events, processes.running,
             ],
         }  # fmt: skip
         if self._has_gpm():
@@ -78,12 +77,12 @@ class Device:
         fields: Fields = {}
         for period, due in self._schedule.items():
             if self._samples % max(1, int(period / max(1.0, interval_s))):
-                fields |= self._held[period]
+                fields |= self._latest[period]
                 continue
             fresh = self._take(due, vital=period == ALWAYS)
             fields |= fresh
             # An increase is reported once. Until the next reading, its counter stands still.
-            self._held[period] = fresh | {name: 0 for name in COUNTERS if name in fresh}
+            self._latest[period] = fresh | {name: 0 for name in COUNTERS if name in fresh}
         self._samples += 1
         return fields
 
@@ -93,13 +92,13 @@ class Device:
         fault = None
         for read in due:
             try:
-                fields |= possible(read(self._handle))
+                fields |= within_bounds(read(self._handle))
             except UnicodeDecodeError:  # A garbled name.
                 continue
             except nvml.NVMLError_GpuIsLost:
                 raise
             except nvml.NVMLError as error:
-                if not is_lacking(error):
+                if not is_unsupported(error):
                     fault = error.value
         if vital and fault and not fields:
             raise nvml.NVMLError(fault)

@@ -21,7 +21,7 @@ _REMEDIES = {
     nvml.NVML_ERROR_GPU_IS_LOST: f"The GPU is lost: it has fallen off the bus. {_RESET}",
     nvml.NVML_ERROR_RESET_REQUIRED: f"The GPU requires a reset. {_RESET}",
 }
-_LACKING = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_UNSUPPORTED = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 
 def explain(error: nvml.NVMLError) -> str:
@@ -30,6 +30,6 @@ def explain(error: nvml.NVMLError) -> str:
     )
 
 
-def is_lacking(error: nvml.NVMLError) -> bool:
+def is_unsupported(error: nvml.NVMLError) -> bool:
     """Whether the GPU or the driver merely has no such reading."""
-    return error.value in _LACKING
+    return error.value in _UNSUPPORTED

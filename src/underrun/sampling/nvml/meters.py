@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from collections import Counter
 from contextlib import suppress
 
 import pynvml as nvml
@@ -149,7 +150,7 @@ class Gpm:
 
 
 class PcieCounters:
-    """For GPUs without GPM. The counters have 32 bits; NVML's other way blocks for 40 ms."""
+    """PCIe traffic without GPM, from 32-bit counters. NVML's throughput call blocks for 40 ms."""
 
     def __init__(self) -> None:
         self._counts: Fields = {}
@@ -185,9 +186,8 @@ class Xids:
         """How often each code came since the last call."""
         if not self._registered:
             return None
-        counts: dict[int, int] = {}
+        counts: Counter[int] = Counter()
         with suppress(nvml.NVMLError):  # A timeout says that there are no more.
             for _ in range(_MAX_EVENTS):
-                code = nvml.nvmlEventSetWait_v2(self._events, 0).eventData
-                counts[code] = counts.get(code, 0) + 1
+                counts[nvml.nvmlEventSetWait_v2(self._events, 0).eventData] += 1
         return counts

@@ -1,14 +1,16 @@
 """Readings that need no memory of earlier ones. Each gives fields of a `GpuSample`."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import pynvml as nvml
 
-from underrun.sampling.nvml.faults import is_lacking
+from underrun.sampling.nvml.faults import is_unsupported
 
 Handle = Any
 Fields = dict[str, Any]
+Reading = Callable[[Handle], Fields]
 
 CLOCK_EVENTS = {
     "idle": nvml.nvmlClocksEventReasonGpuIdle,
@@ -42,23 +44,33 @@ def field_values(device: Handle, **ids: int | tuple[int, int]) -> Fields:
     }
 
 
-def name(device: Handle) -> Fields:
-    return {"name": nvml.nvmlDeviceGetName(device)}
+def _single(field: str, read: Callable[[Handle], object]) -> Reading:
+    return lambda device: {field: read(device)}
 
 
-def minor_number(device: Handle) -> Fields:
-    return {"minor_number": nvml.nvmlDeviceGetMinorNumber(device)}
+name = _single("name", nvml.nvmlDeviceGetName)
+minor_number = _single("minor_number", nvml.nvmlDeviceGetMinorNumber)
+bus_id = _single("pci_bus_id", lambda d: nvml.nvmlDeviceGetPciInfo(d).busId)
+power = _single("power_watts", lambda d: nvml.nvmlDeviceGetPowerUsage(d) / 1000)
+power_limit = _single("power_limit_watts", lambda d: nvml.nvmlDeviceGetEnforcedPowerLimit(d) / 1000)
+energy = _single("energy_joules", lambda d: nvml.nvmlDeviceGetTotalEnergyConsumption(d) / 1000)
+fan = _single("fan_speed_ratio", lambda d: nvml.nvmlDeviceGetFanSpeed(d) / 100)
+pcie_replays = _single("pcie_replays", nvml.nvmlDeviceGetPcieReplayCounter)
 
 
-def bus_id(device: Handle) -> Fields:
-    return {"pci_bus_id": nvml.nvmlDeviceGetPciInfo(device).busId}
+def encoder(device: Handle) -> Fields:
+    return {"encoder_utilization_ratio": nvml.nvmlDeviceGetEncoderUtilization(device)[0] / 100}
+
+
+def decoder(device: Handle) -> Fields:
+    return {"decoder_utilization_ratio": nvml.nvmlDeviceGetDecoderUtilization(device)[0] / 100}
 
 
 def memory(device: Handle) -> Fields:
     try:
         info = nvml.nvmlDeviceGetMemoryInfo(device, version=nvml.nvmlMemory_v2)
     except nvml.NVMLError as error:
-        if not is_lacking(error):
+        if not is_unsupported(error):
             raise
         info = nvml.nvmlDeviceGetMemoryInfo(device)
     if not 0 < info.total <= _MAX_MEMORY_BYTES:
@@ -71,26 +83,6 @@ def memory(device: Handle) -> Fields:
     }
 
 
-def encoder(device: Handle) -> Fields:
-    return {"encoder_utilization_ratio": nvml.nvmlDeviceGetEncoderUtilization(device)[0] / 100}
-
-
-def decoder(device: Handle) -> Fields:
-    return {"decoder_utilization_ratio": nvml.nvmlDeviceGetDecoderUtilization(device)[0] / 100}
-
-
-def power(device: Handle) -> Fields:
-    return {"power_watts": nvml.nvmlDeviceGetPowerUsage(device) / 1000}
-
-
-def power_limit(device: Handle) -> Fields:
-    return {"power_limit_watts": nvml.nvmlDeviceGetEnforcedPowerLimit(device) / 1000}
-
-
-def energy(device: Handle) -> Fields:
-    return {"energy_joules": nvml.nvmlDeviceGetTotalEnergyConsumption(device) / 1000}
-
-
 def temperature(device: Handle) -> Fields:
     try:
         celsius = nvml.nvmlDeviceGetTemperatureV(device, nvml.NVML_TEMPERATURE_GPU)
@@ -101,10 +93,6 @@ def temperature(device: Handle) -> Fields:
 
 def memory_temperature(device: Handle) -> Fields:
     return field_values(device, memory_temperature_celsius=nvml.NVML_FI_DEV_MEMORY_TEMP)
-
-
-def fan(device: Handle) -> Fields:
-    return {"fan_speed_ratio": nvml.nvmlDeviceGetFanSpeed(device) / 100}
 
 
 def clocks(device: Handle) -> Fields:
@@ -146,10 +134,6 @@ def remapped_rows(device: Handle) -> Fields:
         "row_remap_pending": _FLAGS.get(pending),
         "row_remap_failed": _FLAGS.get(failed),
     }
-
-
-def pcie_replays(device: Handle) -> Fields:
-    return {"pcie_replays": nvml.nvmlDeviceGetPcieReplayCounter(device)}
 
 
 def nvlink(device: Handle) -> Fields:

@@ -1,4 +1,4 @@
-"""What occupies a GPU: its MIG instances and its processes."""
+"""The processes on a GPU, and the MIG instances that they run in."""
 
 from contextlib import suppress
 
@@ -6,12 +6,14 @@ import pynvml as nvml
 
 from underrun.records.samples import GpuProcess, MigInstance
 from underrun.sampling.nvml import readings
-from underrun.sampling.nvml.bounds import possible
+from underrun.sampling.nvml.bounds import within_bounds
 from underrun.sampling.nvml.meters import Gpm
 from underrun.sampling.nvml.readings import Fields, Handle
 
 
-class Tenants:
+class DeviceProcesses:
+    """Lists one GPU's processes, by the MIG instances that `mig` last found."""
+
     def __init__(self) -> None:
         self._instances: dict[str, Handle] = {}
         self._gpm: dict[int, Gpm] = {}
@@ -28,7 +30,7 @@ class Tenants:
         instances = tuple(self._describe(device, uuid) for uuid in self._instances)
         return {"mig_enabled": True, "mig_instances": instances}
 
-    def processes(self, device: Handle) -> Fields:
+    def running(self, device: Handle) -> Fields:
         found: dict[str | None, dict[int, int | None]] = {}
         for uuid, handle in self._instances.items():
             with suppress(nvml.NVMLError):
@@ -51,6 +53,6 @@ class Tenants:
         with suppress(nvml.NVMLError):
             number = fields["gpu_instance"] = nvml.nvmlDeviceGetGpuInstanceId(handle)
             fields |= self._gpm.setdefault(number, Gpm(number))(device)
-        fields = possible(fields)
+        fields = within_bounds(fields)
         kept = {name: fields[name] for name in MigInstance.__struct_fields__ if name in fields}
         return MigInstance(uuid, **kept)
