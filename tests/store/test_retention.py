@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from store.examples import DAY, NOW, UNLIMITED, add, capture, numbers
 
 from underrun.errors import UnderrunError
-from underrun.store.retention import Holding, surplus
+from underrun.store.retention import DiskUse, select_removals
 
 
 def test_old_captures_expire_unless_they_are_recording(store):
@@ -63,9 +63,9 @@ def test_new_captures_are_kept_after_the_clock_is_set_back(store):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.booleans(), st.integers(0, 80))))
 def test_retention_keeps_its_bounds(rows):
-    holdings = [Holding(str(at), owner, at, *rest) for at, (owner, *rest) in enumerate(rows)]
+    holdings = [DiskUse(str(at), owner, at, *rest) for at, (owner, *rest) in enumerate(rows)]
     limits = {"max_size_bytes": 100, "owner_bytes": 50, "administrators": ()}
-    doomed = surplus(holdings, now=1000, expired_before=0, **limits)
+    doomed = select_removals(holdings, now=1000, expired_before=0, **limits)
     kept = [holding for holding in holdings if holding.id not in doomed]
     finished = [holding for holding in kept if not holding.recording]
     assert all(holding in kept for holding in holdings if holding.recording)
@@ -74,7 +74,7 @@ def test_retention_keeps_its_bounds(rows):
     for owner in "abc":
         sizes = [holding.size_bytes for holding in finished if holding.owner == owner]
         assert sum(sizes) <= 50 or len(sizes) == 1
-    assert surplus(kept, now=1000, expired_before=0, **limits) == {}
+    assert select_removals(kept, now=1000, expired_before=0, **limits) == {}
 
 
 def test_each_removal_is_logged_with_the_limit_that_caused_it(store, caplog):

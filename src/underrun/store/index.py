@@ -9,54 +9,37 @@ from typing import Any
 
 import msgspec
 
-from underrun.records import Record
 from underrun.records.captures import Capture
-from underrun.store.retention import Holding
+from underrun.store.retention import DiskUse
 
 log = logging.getLogger(__name__)
 
 _SCHEMA = """
-CREATE TABLE IF NOT EXISTS captures (
-    id TEXT PRIMARY KEY, owner TEXT, created_at REAL, recording INTEGER, size_bytes INTEGER,
-    stamp TEXT, record BLOB
-);
-CREATE INDEX IF NOT EXISTS by_age ON captures (created_at, id);
+CREATE TABLE captures (id TEXT PRIMARY KEY, owner, created_at, recording, size_bytes, job, record);
+CREATE INDEX by_age ON captures (created_at, id);
 """
 _PUT = "REPLACE INTO captures VALUES (?, ?, ?, ?, ?, ?, ?)"
-_DELETE = "DELETE FROM captures WHERE id = ?"
-_TROUBLE = (sqlite3.Error, OSError, ValueError)
-
-
-class Entry(Record, frozen=True):
-    capture: Capture
-    size_bytes: int
-    stamp: str
-    """The state of its directory when it was read."""
+_FAILURES = (sqlite3.Error, OSError, ValueError, TypeError)
 
 
 class Index:
-    """On any trouble it is built again: on the disk if that works, and else in memory.
+    """Answers queries from what `scan` gives: each capture, with its size in bytes.
 
-    `scan` is given the entries that the index has, and returns those that it should have.
-
+    It is built at each start and after any failure: on the disk if that works, else in memory.
     The file is open only during a query. A child process closes the daemon's files as it starts,
     and on a hung file system that would block the child and the daemon with it.
     """
 
-    def __init__(self, path: Path, scan: Callable[[dict[str, Entry]], list[Entry]]) -> None:
-        self._path = path
-        self._scan = scan
+    def __init__(self, path: Path, scan: Callable[[], Iterable[tuple[Capture, int]]]) -> None:
+        self._path, self._scan = path, scan
         self._in_memory: sqlite3.Connection | None = None
-        try:
-            self._build_on_disk()
-        except _TROUBLE as error:
-            self._rebuild(error)
+        self._build()
 
-    def put(self, entry: Entry) -> None:
-        self._run(_PUT, _row(entry))
+    def put(self, capture: Capture, size_bytes: int) -> None:
+        self._run(_PUT, _row(capture, size_bytes))
 
     def delete(self, capture_id: str) -> None:
-        self._run(_DELETE, (capture_id,))
+        self._run("DELETE FROM captures WHERE id = ?", (capture_id,))
 
     def captures(
         self, owner: str | None, limit: int | None, part: str = "", job_id: str | None = None
@@ -64,49 +47,57 @@ class Index:
         """Newest first, those whose id begins or ends with `part`."""
         return self._run(
             """SELECT record FROM captures
-            WHERE (:owner IS NULL OR owner = :owner)
+            WHERE (:owner IS NULL OR owner = :owner) AND (:job IS NULL OR job = :job)
             AND (substr(id, 1, length(:part)) = :part OR substr(id, -length(:part)) = :part)
-            AND (:job IS NULL OR json_extract(CAST(record AS TEXT), '$.job.id') = :job)
             ORDER BY created_at DESC, id DESC LIMIT :limit""",
             {"owner": owner, "part": part, "job": job_id, "limit": -1 if limit is None else limit},
-            _decode,
+            msgspec.json.Decoder(Capture).decode,
         )
 
-    def holdings(self) -> list[Holding]:
+    def disk_use(self) -> list[DiskUse]:
         query = "SELECT id, owner, created_at, recording, size_bytes FROM captures"
-        return self._run(query, (), Holding)
-
-    def size_bytes(self) -> int:
-        return sum(self._run("SELECT total(size_bytes) FROM captures", (), int))
+        return self._run(query, (), DiskUse)
 
     def return_to_disk(self) -> None:
         """Call when the disk has taken a write."""
         if self._in_memory:
-            self._rebuild("the disk takes writes again")
+            self._build()
 
     def close(self) -> None:
         if self._in_memory:
             self._in_memory.close()
             self._in_memory = None
 
-    def _run(
-        self, query: str, values: Any, convert: Callable[..., Any] = lambda: None
-    ) -> list[Any]:
+    def _run(self, query: str, values: Any, convert: Callable[..., Any] = str) -> list[Any]:
         def attempt() -> list[Any]:
             with self._connection() as db, db:
                 return [convert(*row) for row in db.execute(query, values)]
 
         try:
             return attempt()
-        except sqlite3.ProgrammingError:
-            raise
-        except _TROUBLE as error:
-            self._rebuild(error)
+        except _FAILURES as error:
+            log.warning("Rebuilding %s: %s", self._path, error)
+            self._build()
         try:
             return attempt()
-        except sqlite3.OperationalError:  # There was room for the index, but not for a journal.
-            self._build_in_memory()
+        except sqlite3.OperationalError:  # There was room for the index, and for no more.
+            self._build(on_disk=False)
             return attempt()
+
+    def _build(self, on_disk: bool = True) -> None:
+        self.close()
+        if on_disk:
+            with contextlib.suppress(*_FAILURES):
+                self._path.unlink(missing_ok=True)
+                self._path.touch(mode=0o600)
+                return self._fill()
+        self._in_memory = sqlite3.connect(":memory:")
+        return self._fill()
+
+    def _fill(self) -> None:
+        with self._connection() as db, db:
+            db.executescript(_SCHEMA)
+            db.executemany(_PUT, (_row(*entry) for entry in self._scan()))
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
@@ -114,53 +105,10 @@ class Index:
             yield self._in_memory
             return
         with contextlib.closing(sqlite3.connect(self._path, timeout=1)) as db:
-            db.execute("PRAGMA synchronous = OFF")
+            db.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY")
             yield db
 
-    def _rebuild(self, cause: object) -> None:
-        log.warning("Rebuilding %s: %s", self._path, cause)
-        self.close()
-        try:
-            for suffix in ("-journal", ""):
-                Path(f"{self._path}{suffix}").unlink(missing_ok=True)
-            self._build_on_disk()
-        except _TROUBLE:
-            self._build_in_memory()
 
-    def _build_on_disk(self) -> None:
-        self._path.touch(mode=0o600)
-        self._build()
-
-    def _build_in_memory(self) -> None:
-        self.close()
-        self._in_memory = sqlite3.connect(":memory:")
-        self._build()
-
-    def _build(self) -> None:
-        with self._connection() as db:
-            db.executescript(_SCHEMA)
-            if db.execute("PRAGMA integrity_check").fetchone() != ("ok",):
-                raise sqlite3.DatabaseError("it failed its integrity check")
-            rows = db.execute("SELECT id, record, size_bytes, stamp FROM captures")
-            known = {id_: Entry(_decode(record), *rest) for id_, record, *rest in rows}
-            _update(db, known, self._scan(known))
-
-
-def _update(db: sqlite3.Connection, known: dict[str, Entry], wanted: Iterable[Entry]) -> None:
-    entries = {entry.capture.id: entry for entry in wanted}
-    with db:
-        db.executemany(_DELETE, [(gone,) for gone in known.keys() - entries.keys()])
-        db.executemany(_PUT, [_row(new) for id_, new in entries.items() if new != known.get(id_)])
-
-
-def _row(entry: Entry) -> tuple[object, ...]:
-    capture = entry.capture
-    recording = capture.state == "recording"
-    holding = (capture.id, capture.job.owner, capture.created_at, recording, entry.size_bytes)
-    return (*holding, entry.stamp, msgspec.json.encode(capture))
-
-
-def _decode(record: object) -> Capture:
-    if not isinstance(record, bytes):
-        raise sqlite3.DatabaseError("a row has no record")
-    return msgspec.json.decode(record, type=Capture)
+def _row(capture: Capture, size_bytes: int) -> tuple[object, ...]:
+    use = (capture.job.owner, capture.created_at, capture.state == "recording", size_bytes)
+    return (capture.id, *use, capture.job.id, msgspec.json.encode(capture))

@@ -26,22 +26,23 @@ _FILE_NAME = re.compile(r"\w[\w.-]{0,199}", re.ASCII)
 
 
 class Layout:
-    """A data directory, held against other daemons until `close`."""
+    """A data directory, locked against other daemons until `close`."""
 
     def __init__(self, root: Path) -> None:
-        self._root = root
-        self._captures = root / "captures"
-        self._state = root / "state"
-        self.index_path = root / "index.sqlite"
+        self._root, self._captures, self._state = root, root / "captures", root / "state"
         disk.make_directory(root)
         with contextlib.ExitStack() as held, disk.explained("open", root):
             # The directory itself is locked, since that works on a full or read-only disk.
             descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
             held.callback(os.close, descriptor)
-            self._lock(descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                remedy = "Stop it, or give this one its own data_dir."
+                raise UnderrunError(f"Another daemon is using {root}. {remedy}") from None
             self._check_format()
             self._check_private()
-            self._held = held.pop_all()
+            self.close = held.pop_all().close
         with contextlib.suppress(UnderrunError):  # Each write tries again, and reports it.
             self.prepare()
         disk.remove_partial_files(root)
@@ -53,13 +54,10 @@ class Layout:
         if not os.path.exists(self._root / FORMAT_FILE):
             disk.write_file(self._root / FORMAT_FILE, b"%d\n" % FORMAT)
 
-    def close(self) -> None:
-        self._held.close()
-
     def ids(self) -> list[str]:
         with disk.explained("list", self._captures), contextlib.suppress(FileNotFoundError):
             names = filter(_ID.fullmatch, os.listdir(self._captures))
-            return [name for name in names if not self._leads_out(name)]
+            return [name for name in names if not self._is_link(name)]
         return []
 
     def directory(self, capture_id: str) -> Path:
@@ -98,19 +96,10 @@ class Layout:
         directory = self.directory(capture_id)
         # The record goes first, so that a crash leaves no listed capture without its evidence.
         with disk.explained("remove", directory):
-            if self._leads_out(capture_id):
+            if self._is_link(capture_id):
                 return
             (directory / RECORD_FILE).unlink(missing_ok=True)
         shutil.rmtree(directory, ignore_errors=True)
-
-    def stamp(self, capture_id: str) -> str:
-        """Changes whenever the capture does."""
-        directory = self.directory(capture_id)
-        try:
-            folder, record = directory.stat(), (directory / RECORD_FILE).stat()
-        except OSError:
-            return ""
-        return f"{folder.st_mtime_ns} {record.st_ino} {record.st_ctime_ns} {record.st_size}"
 
     def size_bytes(self, capture_id: str) -> int:
         total = 0
@@ -120,18 +109,10 @@ class Layout:
                     total += entry.stat(follow_symlinks=False).st_size
         return total
 
-    def _leads_out(self, capture_id: str) -> bool:
+    def _is_link(self, capture_id: str) -> bool:
         if linked := os.path.islink(directory := self.directory(capture_id)):
             log.warning("%s is a link, so the store leaves it and its target alone", directory)
         return linked
-
-    def _lock(self, descriptor: int) -> None:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UnderrunError(
-                f"Another daemon is using {self._root}. Stop it, or give this one its own data_dir."
-            ) from None
 
     def _check_format(self) -> None:
         path = self._root / FORMAT_FILE

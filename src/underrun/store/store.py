@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from underrun.errors import UnderrunError
 from underrun.records.captures import Capture
 from underrun.store import disk, retention
-from underrun.store.index import Entry, Index
+from underrun.store.index import Index
 from underrun.store.layout import Layout
 from underrun.text import duration, size
 
@@ -27,24 +27,28 @@ _CLOCK_STATE = "retention-clock.json"
 
 
 class Store:
+    """The captures and saved state in a data directory, within the limits that `prune` is given."""
+
     def __init__(self, data_dir: Path, on_progress: Callable[[], None] = lambda: None) -> None:
         """`on_progress` is called for each capture while many are read or removed."""
         self._on_progress = on_progress
         self._layout = Layout(data_dir)
         self._unsaved: dict[str, Capture] = {}
         """Failed captures that are listed, and wait for the disk to take them."""
-        self._opening = True
         try:
-            self._index = Index(self._layout.index_path, self._scan)
+            self._index = Index(data_dir / "index.sqlite", self._scan)
+            self._recover()
         except BaseException:
             self._layout.close()
             raise
-        self._opening = False
-        self._clock = self._load_clock()
+        self._clock: retention.Clock | None = None
+        with contextlib.suppress(UnderrunError, ValueError):
+            saved = self.load_state(_CLOCK_STATE) or b""
+            self._clock = msgspec.json.decode(saved, type=retention.Clock)
 
     def save(self, capture: Capture) -> None:
         """Creates or updates. If the disk refuses, an unfinished capture is listed as failed."""
-        self._layout.directory(capture.id)
+        self.directory(capture.id)  # Refuses a bad id.
         try:
             self._layout.write(capture)
         except UnderrunError as error:
@@ -52,7 +56,7 @@ class Store:
             raise
         self._unsaved.pop(capture.id, None)
         self._index.return_to_disk()
-        self._index.put(self._entry(capture))
+        self._put(capture)
 
     def get(self, capture_id: str, owner: str | None = None) -> Capture | None:
         """By its id, or by a beginning or an end of it that no other capture of `owner` has."""
@@ -91,7 +95,7 @@ class Store:
             raise UnderrunError(self._unsaved[capture_id].reason)
         if self.get(capture_id) is None:
             raise UnderrunError(f"There is no capture {capture_id} to add to. Capture again.")
-        return disk.Writer(path, on_commit=lambda: self._measure(capture_id))
+        return disk.Writer(path, on_commit=lambda: self._put(self.get(capture_id)))
 
     def write(self, capture_id: str, name: str, data: bytes) -> None:
         writer = self.writer(capture_id, name)
@@ -102,11 +106,11 @@ class Store:
         self, max_size_bytes: int, max_age_s: float, owner_share: float, now: float
     ) -> builtins.list[str]:
         """Applies retention, and returns the ids that it removed. Call it at least hourly."""
-        holdings = self._index.holdings()
-        newest = max((holding.created_at for holding in holdings), default=now)
+        uses = {use.id: use for use in self._index.disk_use()}
+        newest = max((use.created_at for use in uses.values()), default=now)
         self._clock = (self._clock or retention.Clock(newest)).advanced_to(now, max_age_s)
-        doomed = retention.surplus(
-            holdings,
+        removals = retention.select_removals(
+            uses.values(),
             now=now,
             expired_before=now - max_age_s if self._clock.jumped_at is None else -math.inf,
             max_size_bytes=max_size_bytes,
@@ -118,21 +122,21 @@ class Store:
             "owner_share": f"{owner_share:.0%} of {size(max_size_bytes)}",
             "max_size": size(max_size_bytes),
         }
-        by_id, failure = {holding.id: holding for holding in holdings}, None
-        for capture_id, limit in doomed.items():
+        failure = None
+        for capture_id, limit in removals.items():
             self._on_progress()
             try:
                 self._layout.remove(capture_id)
-            except UnderrunError as error:  # One stuck capture must not shelter the rest.
+            except UnderrunError as error:  # The others must still be removed.
                 failure = error
                 continue
             self._unsaved.pop(capture_id, None)
             self._index.delete(capture_id)
-            holding = by_id[capture_id]
+            use = uses[capture_id]
             log.info(
                 "Retention removed capture %s of %s (%s, %s old) to keep within retention.%s, %s",
-                capture_id, holding.owner, size(holding.size_bytes),
-                duration(now - holding.created_at), limit, limits[limit],
+                capture_id, use.owner, size(use.size_bytes),
+                duration(now - use.created_at), limit, limits[limit],
             )  # fmt: skip
         with contextlib.suppress(UnderrunError):  # The next pruning tries again.
             self.save_state(_CLOCK_STATE, msgspec.json.encode(self._clock))
@@ -140,11 +144,11 @@ class Store:
                 self.save(capture)
         if failure:
             raise failure
-        return [*doomed]
+        return [*removals]
 
     def size_bytes(self) -> int:
         """Of the captures' files."""
-        return self._index.size_bytes()
+        return sum(use.size_bytes for use in self._index.disk_use())
 
     def load_state(self, name: str) -> bytes | None:
         path = self._layout.state_path(name)
@@ -161,15 +165,9 @@ class Store:
         self._index.close()
         self._layout.close()
 
-    def _entry(self, capture: Capture) -> Entry:
-        # With no stamp, the next scan reads the directory instead of trusting the index.
-        settled = capture.state != "recording" and capture.id not in self._unsaved
-        stamp = self._layout.stamp(capture.id) if settled else ""
-        return Entry(capture, self._layout.size_bytes(capture.id), stamp)
-
-    def _measure(self, capture_id: str) -> None:
-        if capture := self.get(capture_id):
-            self._index.put(self._entry(capture))
+    def _put(self, capture: Capture | None) -> None:
+        if capture:
+            self._index.put(capture, self._layout.size_bytes(capture.id))
 
     def _keep_as_failed(self, capture: Capture, cause: str) -> None:
         stored = self.get(capture.id)
@@ -179,38 +177,25 @@ class Store:
             if capture.state != "failed":
                 capture = replace(capture, state="failed", reason=cause)
             self._unsaved[capture.id] = capture
-            self._index.put(self._entry(capture))
+            self._put(capture)
 
-    def _scan(self, known: dict[str, Entry]) -> builtins.list[Entry]:
-        entries = []
+    def _scan(self) -> Iterator[tuple[Capture, int]]:
         for capture_id in {*self._layout.ids(), *self._unsaved}:
             self._on_progress()
-            entry = known.get(capture_id)
-            if entry and entry.stamp and entry.stamp == self._layout.stamp(capture_id):
-                entries.append(entry)
-            elif capture := self._unsaved.get(capture_id) or self._read(capture_id):
-                entries.append(self._entry(capture))
-        return entries
+            if capture := self._unsaved.get(capture_id) or self._layout.read(capture_id):
+                yield capture, self._layout.size_bytes(capture_id)
 
-    def _read(self, capture_id: str) -> Capture | None:
-        """While the store opens, this also clears up after a daemon that was killed."""
-        capture = self._layout.read(capture_id)
-        if not self._opening:
-            return capture
-        disk.remove_partial_files(self.directory(capture_id))
-        with contextlib.suppress(UnderrunError):
-            if capture is None:
-                self._layout.remove(capture_id)
-                log.info("Removed %s, which held no capture.json", self.directory(capture_id))
-            elif capture.state == "recording":
-                capture = replace(capture, state="failed", reason=INTERRUPTED)
-                self._unsaved[capture_id] = capture
-                self._layout.write(capture)
-                del self._unsaved[capture_id]
-        return capture
-
-    def _load_clock(self) -> retention.Clock | None:
-        try:
-            return msgspec.json.decode(self.load_state(_CLOCK_STATE) or b"", type=retention.Clock)
-        except (UnderrunError, ValueError):
-            return None
+    def _recover(self) -> None:
+        """Clears up after a daemon that was killed."""
+        finished = {use.id for use in self._index.disk_use() if not use.recording}
+        for capture_id in self._layout.ids():
+            self._on_progress()
+            disk.remove_partial_files(self.directory(capture_id))
+            if capture_id in finished:
+                continue
+            with contextlib.suppress(UnderrunError):
+                if (capture := self._layout.read(capture_id)) is None:
+                    self._layout.remove(capture_id)
+                    log.info("Removed %s, which held no capture.json", self.directory(capture_id))
+                elif capture.state == "recording":
+                    self.save(replace(capture, state="failed", reason=INTERRUPTED))
