@@ -15,8 +15,8 @@ TIMEOUT_S = 30.0
 T = TypeVar("T")
 
 
-class NoAnswer(UnderrunError):
-    """The daemon could not be asked, which says nothing of what was asked for."""
+class DaemonUnreachable(UnderrunError):
+    """The daemon gave no answer. Any other error from here is its refusal of the request."""
 
 
 def ask(socket: Path | None, command: Command, answer: type[T]) -> T:
@@ -28,7 +28,7 @@ def stream(socket: Path | None, command: Command) -> Iterator[bytes]:
     try:
         connection = protocol.Connection(str(path), TIMEOUT_S)
     except OSError as error:
-        raise NoAnswer(
+        raise DaemonUnreachable(
             f"No daemon answers at {path} ({error.strerror or error}). "
             "Start one with `underrun serve`, or name its socket with --socket."
         ) from error
@@ -39,7 +39,7 @@ def stream(socket: Path | None, command: Command) -> Iterator[bytes]:
         while isinstance(frame := connection.receive(), bytes):
             yield frame
     except (OSError, protocol.ProtocolError) as error:
-        raise NoAnswer(
+        raise DaemonUnreachable(
             f"The daemon at {path} stopped answering ({error}). See its log, and try again."
         ) from error
     finally:

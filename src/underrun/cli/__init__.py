@@ -16,6 +16,8 @@ COMMANDS = (
 
 
 class _LazyGroup(click.Group):
+    """Imports a command's module only when it is asked for, so that each starts quickly."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

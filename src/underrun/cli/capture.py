@@ -2,8 +2,10 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import click
+import msgspec
 from msgspec.structs import asdict, replace
 
 from underrun import client
@@ -26,7 +28,7 @@ _FILE = click.Path(path_type=Path, readable=False)
 @click.option("--pid", type=click.IntRange(1, 2**31), help="One process.")
 @click.option("--job", help="Every rank of a job, by the id that `status` shows.")
 @click.option("--gpu", help="The jobs on a GPU, by its index or UUID.")
-@click.option("--all", "everything", is_flag=True, help="Every job that you may see.")
+@click.option("--all", is_flag=True, help="Every job that you may see.")
 @click.option("--steps", type=click.IntRange(1, MAX_CAPTURE_STEPS), help="Record this many steps.")
 @click.option("--duration", help="Record whole steps for this long, such as 2s.")
 @click.option("--stacks", is_flag=True, help="Record Python stacks too.")
@@ -50,42 +52,26 @@ _FILE = click.Path(path_type=Path, readable=False)
 @socket_option
 @json_option
 def command(
-    pid: int | None,
-    job: str | None,
-    gpu: str | None,
-    everything: bool,
-    steps: int | None,
-    duration: str | None,
-    stacks: bool,
-    shapes: bool,
-    memory: bool,
-    flops: bool,
-    gateway: str | None,
-    hosts: str | None,
-    token_file: Path | None,
-    ca_file: Path | None,
-    cert_file: Path | None,
-    socket: Path | None,
-    as_json: bool,
+    gateway: str | None, hosts: str | None, socket: Path | None, as_json: bool, **flags: Any
 ) -> None:
     """Capture a running job now, and wait for the verdict.
 
     Without --gateway or --hosts it captures this node's ranks.
     JSON is one capture, or an array if several jobs match.
     """
-    if [pid is not None, job is not None, gpu is not None, everything].count(True) != 1:
+    pid, job, gpu = flags["pid"], flags["job"], flags["gpu"]
+    if [pid is not None, job is not None, gpu is not None, flags["all"]].count(True) != 1:
         raise click.UsageError("Choose one of --pid, --job, --gpu and --all.")
-    options = CaptureOptions(steps, _seconds(duration), stacks, shapes, memory, flops)
-    target = Target(pid, job and printable(job), gpu and printable(gpu))
     if [gateway, hosts, socket].count(None) < 2:
         raise click.UsageError("Choose one of --gateway, --hosts and --socket.")
+    target = Target(pid=pid, job=job and printable(job), gpu=gpu and printable(gpu))
+    options = msgspec.convert(flags | {"duration_s": _seconds(flags["duration"])}, CaptureOptions)
     if job is not None and hosts is None and socket is None:
         gateway = gateway or os.environ.get("UNDERRUN_GATEWAY") or None
-    local = gateway is None and hosts is None
-    if local:
+    if local := gateway is None and hosts is None:
         captures = client.ask(socket, TakeCapture(target, options), list[Capture])
     else:
-        access = Daemons(token_file=token_file, ca_file=ca_file, cert_file=cert_file)
+        access = Daemons(**{name: flags[name] for name in ("token_file", "ca_file", "cert_file")})
         captures = _across_nodes(gateway, hosts, access, target, options)
     if as_json:
         print_json(captures[0] if len(captures) == 1 else captures)
@@ -110,13 +96,10 @@ def _across_nodes(
     if target.job is None and (gateway is None or target.gpu is None):
         raise click.UsageError("--hosts needs --job, and --gateway needs --job or --gpu.")
     if access.token_file is None:
-        raise click.UsageError(
-            "Name the control token's file in --token-file or UNDERRUN_TOKEN_FILE."
-        )
+        raise click.UsageError("Name the control token with --token-file or UNDERRUN_TOKEN_FILE.")
     if gateway is not None:
-        url = values.parse_argument(
-            "the gateway", gateway if "://" in gateway else f"http://{gateway}", values.url
-        )
+        address = gateway if "://" in gateway else f"http://{gateway}"
+        url = values.parse_argument("The gateway", address, values.url)
         request = CaptureRequest(**asdict(options), job_id=target.job, gpu=target.gpu)
         return asyncio.run(remote.through_gateway(url.rstrip("/"), access, request))
     access = replace(access, hosts=(values.parse_argument("--hosts", hosts or "", expand),))

@@ -30,7 +30,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 def _with_a_report(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
     if path:
-        output.outlive_the_reader()
+        output.ignore_broken_pipes()
     return path
 
 
@@ -60,7 +60,7 @@ def fetch_analysis(socket: Path | None, capture: Capture) -> Analysis:
         data = b"".join(client.stream(socket, GetFile(capture.id, ANALYSIS_FILE)))
         analysis: Analysis = stored.decode(ANALYSIS_FILE, io.BytesIO(data), Analysis)
     except UnderrunError as error:
-        if capture.state != "done" or isinstance(error, client.NoAnswer):
+        if capture.state != "done" or isinstance(error, client.DaemonUnreachable):
             raise
         raise UnderrunError(stored.analysis_lost(capture, error)) from error
     return analysis

@@ -9,12 +9,12 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import TypeVar
 
 import click
-from rich.console import Console, Group
+from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
@@ -53,26 +53,25 @@ def command(html: Path | None) -> None:
     if importlib.util.find_spec("torch") is None:
         raise UnderrunError("The demo trains a model, so it needs torch: `pip install torch`.")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    screen = common.console()
-    with contextlib.ExitStack() as stack:
-        # TMPDIR may be too long a path for a socket.
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
-        demo = stack.enter_context(_Demo(directory, screen))
+    with _Demo() as demo:
         capture = demo.play()
         analysis = common.fetch_analysis(demo.socket, capture)
-    screen.print()
-    print_capture(capture, screen, analysis)
+    click.echo()
+    print_capture(capture, common.console(), analysis)
     if html:
         common.write_report(html, analysis, f"Capture {capture.id}", capture)
 
 
 class _Demo(contextlib.ExitStack):
-    def __init__(self, directory: Path, screen: Console) -> None:
+    """A daemon and a job in a temporary directory, which all end with the `with` block."""
+
+    def __init__(self) -> None:
         super().__init__()
-        self.socket = directory / "underrun.sock"
-        self._directory, self._screen = directory, screen
-        self._live = Live(console=screen, auto_refresh=False, transient=True)
-        self._children: list[subprocess.Popen[str]] = []
+        # TMPDIR may be too long a path for a socket.
+        self._directory = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+        self.socket = self._directory / "underrun.sock"
+        self._live = Live(console=common.console(), auto_refresh=False, transient=True)
+        self._children: list[subprocess.Popen[bytes]] = []
         self._began = time.monotonic()
 
     def play(self) -> Capture:
@@ -82,26 +81,27 @@ class _Demo(contextlib.ExitStack):
         self._start("underrun", "serve", "--config", str(config))
         self._wait_for(lambda: may_be_listening(self.socket) and self._status().listen)
         job = self._start("underrun.cli.demo_job", **bootstrap.variables(self.socket, chosen=True))
-        assert job.stdout is not None
-        if job.stdout.readline().strip() == "cuda":
+        if job.stdout and job.stdout.readline().strip() == b"cuda":
             self._say("Training an unmodified job on the GPU.")
         else:
             self._say("There is no GPU, so the job trains on the CPU, and step time is the signal.")
-        if self._screen.is_terminal:
+        if self._live.console.is_terminal:
             self.enter_context(self._live)
-        healthy = self._wait_for(lambda: self._reason("slowdown", "ok"))
-        self._say(f"It has a baseline: {healthy}. Now its input turns slow.", metrics=True)
+        baseline = self._wait_for(self._baseline)
+        self._say(f"It has a baseline: {baseline}. Now its input turns slow.", metrics=True)
         job.send_signal(signal.SIGUSR1)
         first = self._wait_for(self._captures)[-1]
         self._say(f"{first.trigger} fires: {first.reason}. Capturing.", metrics=True)
         return self._wait_for(lambda: [c for c in self._captures() if c.state == "done"])[0]
 
-    def _start(self, module: str, *arguments: str, **variables: str) -> "subprocess.Popen[str]":
+    def _start(self, module: str, *arguments: str, **variables: str) -> "subprocess.Popen[bytes]":
         log = self.enter_context((self._directory / "log").open("a"))
         command = [sys.executable, "-m", module, *arguments]
         environment = {**os.environ, "UNDERRUN_DISABLE": "0", **variables}
-        self._children.append(self.enter_context(_running(command, environment, log)))
-        return self._children[-1]
+        child = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log)
+        self._children.append(self.enter_context(child))
+        self.callback(child.terminate)
+        return child
 
     def _wait_for(self, condition: Callable[[], T | None]) -> T:
         while not (found := condition()):
@@ -116,9 +116,9 @@ class _Demo(contextlib.ExitStack):
         return found
 
     def _say(self, sentence: str, metrics: bool = False) -> None:
-        self._screen.print(Text(f"{time.monotonic() - self._began:3.0f} s  {sentence}"))
+        self._live.console.print(Text(f"{time.monotonic() - self._began:3.0f} s  {sentence}"))
         if metrics and not self._live.is_started:
-            self._screen.print(self._metrics())
+            self._live.console.print(self._metrics())
 
     def _status(self) -> Status:
         return client.ask(self.socket, GetStatus(), Status)
@@ -126,24 +126,12 @@ class _Demo(contextlib.ExitStack):
     def _captures(self) -> list[Capture]:
         return client.ask(self.socket, ListCaptures(), list[Capture])
 
-    def _reason(self, trigger: str, state: str) -> str | None:
+    def _baseline(self) -> str | None:
         states = [each for job in self._status().jobs for each in job.triggers]
-        return next((s.reason for s in states if (s.trigger, s.state) == (trigger, state)), None)
+        return next((s.reason for s in states if (s.trigger, s.state) == ("slowdown", "ok")), None)
 
     def _metrics(self) -> Text:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://{self._status().listen}/metrics", timeout=5) as response:
             lines = response.read().decode().splitlines()
         return Text("\n".join(f"  {x}" for x in lines if x.startswith(SHOWN_METRICS)), "dim")
-
-
-@contextlib.contextmanager
-def _running(
-    command: list[str], environment: dict[str, str], log: IO[str]
-) -> Iterator["subprocess.Popen[str]"]:
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, env=environment, stdout=pipe, stderr=log, text=True) as child:
-        try:
-            yield child
-        finally:
-            child.terminate()

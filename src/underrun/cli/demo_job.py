@@ -1,6 +1,7 @@
 """The demo's training job. It knows nothing of underrun, and its input turns slow on SIGUSR1."""
 
 import signal
+import threading
 import time
 
 import torch
@@ -8,10 +9,12 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 ROWS = 16
-slow_storage = False
+slow_storage = threading.Event()
 
 
 class Rows(Dataset):  # type: ignore[misc]
+    """The same row again and again, as if from a disk."""
+
     def __init__(self, width: int) -> None:
         self.row = torch.randn(width)
 
@@ -19,18 +22,13 @@ class Rows(Dataset):  # type: ignore[misc]
         return 1_000_000
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        if slow_storage:
+        if slow_storage.is_set():
             time.sleep(0.01)
         return self.row
 
 
-def slow_down(*_: object) -> None:
-    global slow_storage
-    slow_storage = True
-
-
 def main() -> None:
-    signal.signal(signal.SIGUSR1, slow_down)
+    signal.signal(signal.SIGUSR1, lambda *_: slow_storage.set())
     torch.set_num_threads(1)
     device, width, repeats = ("cuda", 4096, 256) if torch.cuda.is_available() else ("cpu", 512, 16)
     print(device, flush=True)

@@ -37,7 +37,7 @@ def command(capture_id: str, directory: Path, socket: Path | None, as_json: bool
             f"Capture {capture.id} holds no trace ({printable(why or capture.reason)}). "
             f"`underrun show {capture.id}` shows what it has."
         )
-    paths, flaws = [], []
+    paths, problems = [], []
     for name in names:
         # The id keeps two captures of one process from overwriting each other.
         path = directory / f"{capture.id}-{Path(name).name}"
@@ -46,10 +46,10 @@ def command(capture_id: str, directory: Path, socket: Path | None, as_json: bool
             paths.append(str(path))
             if path.suffix == ".gz":  # One that fails is kept, as its beginning may be of use.
                 stored.check(name, path)
-        except client.NoAnswer:
+        except client.DaemonUnreachable:
             raise
         except UnderrunError as error:
-            flaws.append(f"In capture {capture.id}, {str(error).rstrip('.')}. {stored.RESTORE}.")
+            problems.append(f"In capture {capture.id}, {str(error).rstrip('.')}. {stored.RESTORE}.")
         except OSError as error:
             message = f"{path} cannot be written: {error.strerror}. Choose another directory."
             raise UnderrunError(printable(message)) from error
@@ -57,8 +57,8 @@ def command(capture_id: str, directory: Path, socket: Path | None, as_json: bool
         print_json(paths)
     elif paths:
         click.echo("\n".join(map(printable, paths)))
-    if flaws:
-        raise UnderrunError("\n".join(flaws))
+    if problems:
+        raise UnderrunError("\n".join(problems))
 
 
 def _download(socket: Path | None, file: GetFile, path: Path) -> None:

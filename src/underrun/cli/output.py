@@ -1,12 +1,9 @@
-"""Standard output that no terminal's encoding, and no reader that leaves, can make fail."""
+"""Keeps printing from failing on a terminal that is not UTF-8, or on a closed pipe."""
 
 import codecs
 import io
 import sys
-from typing import TYPE_CHECKING, TextIO
-
-if TYPE_CHECKING:
-    from _typeshed import ReadableBuffer
+from typing import Any, TextIO
 
 _ERRORS = "underrun-lookalikes"
 # One character for one, so that columns stay aligned.
@@ -19,9 +16,9 @@ def replace_what_cannot_be_encoded() -> None:
         sys.stdout.reconfigure(errors=_ERRORS)
 
 
-def outlive_the_reader() -> None:
-    """For a command that has a file to write, even after `head` has left."""
-    sys.stdout, sys.stderr = _patient(sys.stdout), _patient(sys.stderr)
+def ignore_broken_pipes() -> None:
+    """For a command that must still write its report after `head` has closed the pipe."""
+    sys.stdout, sys.stderr = _unbreakable(sys.stdout), _unbreakable(sys.stderr)
 
 
 def _lookalikes(error: UnicodeError) -> tuple[str, int]:
@@ -31,15 +28,15 @@ def _lookalikes(error: UnicodeError) -> tuple[str, int]:
 
 
 class _Pipe(io.FileIO):
-    """Drops what is written once its reader has left."""
+    """Drops what is written once the other end is closed."""
 
-    def write(self, data: "ReadableBuffer") -> int:
+    def write(self, data: Any) -> int:
         try:
             return super().write(data)
         except BrokenPipeError:
             return memoryview(data).nbytes
 
 
-def _patient(stream: TextIO) -> TextIO:
+def _unbreakable(stream: TextIO) -> TextIO:
     pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
     return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=True)

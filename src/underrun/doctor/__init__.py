@@ -8,6 +8,8 @@ State = Literal["ok", "warning", "failed"]
 
 
 class Check(Record, frozen=True):
+    """What one check found, and what to do about it."""
+
     name: str
     state: State
     finding: str

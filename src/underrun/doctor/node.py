@@ -35,8 +35,8 @@ def check_node(socket: Path, status: Status | None) -> Iterator[Check]:
         yield _disk(status.data_dir, status.disk_free_bytes, status.store_error)
         yield from (Check("notice", "warning", notice) for notice in status.notices)
     else:
-        yield asyncio.run(_ask_the_driver())
-        yield asyncio.run(_ask_the_disk(default_data_dir()))
+        yield asyncio.run(_check_driver_directly())
+        yield asyncio.run(_check_disk_directly(default_data_dir()))
     yield from _torch(status)
 
 
@@ -63,19 +63,15 @@ def _driver(gpus: tuple[GpuSample, ...], error: str | None, version: str | None)
     return Check("driver", "ok", f"Driver {version}, {counted(len(gpus), 'GPU')}.")
 
 
-async def _ask_the_driver() -> Check:
-    sampler = GpuSampler(1.0, DRIVER_TIMEOUT_S, lambda: None)
-    task = asyncio.create_task(sampler.run())
-    while not (sampler.state.failures or sampler.state.last_success_at):
+async def _check_driver_directly() -> Check:
+    sampler = GpuSampler(interval_s=1.0, timeout_s=DRIVER_TIMEOUT_S, on_sample=lambda: None)
+    sampling = asyncio.create_task(sampler.run())  # `asyncio.run` cancels it, and waits for it.
+    while not (sampler.state.failures or sampler.state.last_success_at or sampling.done()):
         await asyncio.sleep(0.05)
-    check = _driver(sampler.gpus, sampler.state.error, sampler.driver_version)
-    task.cancel()
-    with contextlib.suppress(asyncio.CancelledError):
-        await task
-    return check
+    return _driver(sampler.gpus, sampler.state.error, sampler.driver_version)
 
 
-async def _ask_the_disk(directory: Path) -> Check:
+async def _check_disk_directly(directory: Path) -> Check:
     def ask() -> Check:
         nearest = next(path for path in (directory, *directory.parents) if os.path.exists(path))
         error = None if os.access(nearest, os.W_OK) else f"You cannot write to {nearest}."

@@ -11,23 +11,19 @@ from underrun.protocol import BOOTSTRAP_SUFFIX
 from underrun.records.status import Status
 
 _CALL_REGISTER = "or call `underrun.register()` in the script"
-_DEAFENING_FLAGS = {
-    "I": "ignores PYTHONPATH",
-    "E": "ignores PYTHONPATH",
-    "S": "skips sitecustomize",
-}
+_ISOLATING_FLAGS = {"I": "PYTHONPATH", "E": "PYTHONPATH", "S": "sitecustomize"}
+"""Python's flags that keep the agent out, with what each ignores."""
+_OLD_PYTHON = re.compile(r"python(2\.\d+|3\.[0-8])(?!\d)")
 
 
 def check_process(pid: int, socket: Path, status: Status | None) -> Check:
-    for job in status.jobs if status else ():
-        for process in job.processes:
-            if process.pid == pid:
-                finding = (
-                    f"Process {pid} is registered in job {job.job.id}, and is {process.state}."
-                )
-                return Check("process", "ok", finding)
+    jobs = status.jobs if status else ()
+    registered = {p.pid: (job.job.id, p.state) for job in jobs for p in job.processes}
+    if pid in registered:
+        job, state = registered[pid]
+        return Check("process", "ok", f"Process {pid} is registered in job {job}, and is {state}.")
     try:
-        finding, remedy = _diagnose(psutil.Process(pid), socket, status)
+        finding, remedy = _diagnose(psutil.Process(pid), socket, set(registered), bool(status))
     except psutil.NoSuchProcess:
         finding, remedy = "there is no such process", "Use the pid as the host sees it."
     except psutil.AccessDenied:
@@ -38,40 +34,32 @@ def check_process(pid: int, socket: Path, status: Status | None) -> Check:
     return Check("process", "failed", f"Process {pid} is not registered: {finding}.", remedy)
 
 
-def _diagnose(process: psutil.Process, socket: Path, status: Status | None) -> tuple[str, str]:
+def _diagnose(
+    process: psutil.Process, socket: Path, registered: set[int], daemon_answers: bool
+) -> tuple[str, str]:
+    """The reason and the remedy."""
     environment = process.environ()
     mapped = {os.path.basename(region.path) for region in process.memory_maps()}
-    registered = {p.pid for job in (status.jobs if status else ()) for p in job.processes}
-    if children := registered & {child.pid for child in process.children(recursive=True)}:
-        return (
-            "it is a launcher",
-            f"Use one of these instead: {', '.join(map(str, sorted(children)))}.",
-        )
+    if ranks := sorted(registered & {child.pid for child in process.children(recursive=True)}):
+        return "it is a launcher", f"Use one of these instead: {', '.join(map(str, ranks))}."
     if not any(name.startswith(("python", "libpython")) for name in mapped):
         return "it is not a Python process", "Name the process that trains."
     if environment.get("UNDERRUN_DISABLE", "") not in ("", "0"):
         return "UNDERRUN_DISABLE is set in it", "Unset that, and start the job again."
-    if flag := _deafening_flag(process.cmdline()):
-        return f"`python -{flag}` {_DEAFENING_FLAGS[flag]}", f"Drop that flag, {_CALL_REGISTER}."
+    if flag := _isolating_flag(process.cmdline()):
+        return f"`python -{flag}` ignores {_ISOLATING_FLAGS[flag]}", f"Drop it, {_CALL_REGISTER}."
     if problem := _bootstrap_problem(process, environment, socket):
         return problem
-    if old := next(
-        filter(None, (re.search(r"python(2\.\d+|3\.[0-8])(?!\d)", n) for n in mapped)), None
-    ):
+    if old := _OLD_PYTHON.search(" ".join(mapped)):
         return f"it runs Python {old[1]}", "The agent needs Python 3.9 or newer."
     if process.ppid() in registered:
         return "it is a worker of a registered process", f"Use its parent, {process.ppid()}."
     if not any(name.startswith("libtorch") for name in mapped):
         return "it has not imported torch", "It registers at its first training step."
-    if status is None:
-        return (
-            "no daemon answers",
-            "Start one with `underrun serve`. The job then registers itself.",
-        )
-    return (
-        "no optimizer has stepped in it yet",
-        "Wait for its first step. In a loop with no optimizer, call `underrun.step()`.",
-    )
+    if not daemon_answers:
+        return "no daemon answers", "Start one with `underrun serve`. The job then registers."
+    remedy = "Wait for its first step. In a loop with no optimizer, call `underrun.step()`."
+    return "no optimizer has stepped in it yet", remedy
 
 
 def _bootstrap_problem(
@@ -111,13 +99,13 @@ def _parent_is_enrolled(process: psutil.Process) -> bool:
     return any(os.path.exists(Path(path, "_underrun")) for path in paths if path)
 
 
-def _deafening_flag(command: list[str]) -> str | None:
+def _isolating_flag(command: list[str]) -> str | None:
     arguments = iter(command[1:])
     for argument in arguments:
         if not argument.startswith("-"):
             break
         for position, flag in enumerate("" if argument.startswith("--") else argument[1:], 2):
-            if flag in _DEAFENING_FLAGS:
+            if flag in _ISOLATING_FLAGS:
                 return flag
             if flag in "cm":
                 return None
