@@ -1,12 +1,11 @@
-"""Reads PyTorch traces in any of their forms, and mends what can be mended."""
+"""Reads PyTorch traces in any of their forms, and repairs damage where it can."""
 
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path, PurePath
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -15,33 +14,35 @@ from underrun.analysis.events import GPU_KINDS, Events, Kind, Trace
 from underrun.analysis.intervals import Floats, Mask
 from underrun.analysis.reader.archives import SUFFIXES, Unpacker
 from underrun.analysis.reader.columns import Columns
-from underrun.analysis.reader.scanner import NotATrace, Scanner
+from underrun.analysis.reader.scanner import MAX_NESTING, NotATrace, Scanner
 from underrun.analysis.reader.source import Stream, Unreadable, as_utf8
 from underrun.text import counted, printable
 
 T = TypeVar("T")
 
-_WHOLE_FILE = PurePath()
 _SECOND_US = 1e6
 _DAY_US = 86_400 * _SECOND_US
 
 
-class _Distributed(msgspec.Struct):
+class _DistributedInfo(msgspec.Struct):
+    """The process's place in its job, from a trace's metadata."""
+
     rank: int | None = None
     world_size: int | None = None
 
 
-class _Device(msgspec.Struct):
+class _DeviceProperties(msgspec.Struct):
+    """A GPU, from a trace's metadata."""
+
     id: int
     name: str
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """Where in a file a trace is."""
 
     file: Path
-    member: PurePath = _WHOLE_FILE
+    member: PurePath = PurePath()
     """Empty unless the file is an archive."""
     number: int = 1
     """Among the traces that follow one another there."""
@@ -66,14 +67,14 @@ def read(
     bytes read from disk.
     """
     unpacker, member = Unpacker(path, advance), None
-    for member in unpacker:
-        if isinstance(member.content, Unreadable):
-            yield Place(path, member.path), member.content
+    for member, content in unpacker:
+        if isinstance(content, Unreadable):
+            yield Place(path, member), content
             continue
-        chunks, rest = as_utf8(iter(member.content)), b""
+        chunks, rest = as_utf8(iter(content)), b""
         for number in count(1):
             scanner = Scanner(chunks, rest)
-            yield Place(path, member.path, number), _trace_or_reason(scanner, member.content)
+            yield Place(path, member, number), _trace_or_reason(scanner, content)
             if not (rest := scanner.rest):
                 break
             unpacker.count_members()
@@ -84,10 +85,13 @@ def read(
 def _trace_or_reason(scanner: Scanner, stream: Stream) -> Trace | Unreadable:
     try:
         return _trace(scanner, stream)
+    except RecursionError:
+        reason = NotATrace(f"it is nested deeper than the limit of {MAX_NESTING} levels")
     except NotATrace as error:
-        if stream.broken:
-            return Unreadable("is cut short or damaged before its first event. Copy it again.")
-        return error.with_traceback(None)  # Its frames hold all that was read.
+        reason = error.with_traceback(None)  # Its frames hold all that was read.
+    if stream.broken:
+        return Unreadable("is cut short or damaged before its first event. Copy it again.")
+    return reason
 
 
 def _trace(scanner: Scanner, stream: Stream) -> Trace:
@@ -102,9 +106,9 @@ def _trace(scanner: Scanner, stream: Stream) -> Trace:
         raise NotATrace("it holds no ops, ranges or kernels")
 
     metadata = scanner.metadata.decode(errors="replace")
-    distributed = _metadata(metadata, "distributedInfo", _Distributed) or _Distributed()
-    devices = _metadata(metadata, "deviceProperties", list[_Device]) or []
-    trace = Trace(host, gpu, lanes, events, distributed.rank, distributed.world_size)
+    ranks = _metadata(metadata, "distributedInfo", _DistributedInfo) or _DistributedInfo()
+    devices = _metadata(metadata, "deviceProperties", list[_DeviceProperties]) or []
+    trace = Trace(host, gpu, lanes, events, rank=ranks.rank, world_size=ranks.world_size)
     trace.devices = {str(device.id): printable(device.name[:80]) for device in devices}
     trace.cut_short, trace.thinned = not scanner.complete, thinned
     trace.host_only = bool(_metadata(metadata, "underrun_host_only", bool))
@@ -131,7 +135,7 @@ def _metadata(text: str, key: str, shape: type[T]) -> T | None:
     try:
         decoded, _ = json.JSONDecoder(strict=False).raw_decode(value)
         return msgspec.convert(decoded, shape, strict=False)
-    except (ValueError, RecursionError, msgspec.ValidationError):
+    except (ValueError, RecursionError):
         return None
 
 
@@ -185,7 +189,7 @@ def _plausible_end(raw: Events, kept: Mask, on_gpu: Mask) -> Mask:
     if len(recorded):
         within: Mask = end <= recorded.max() + max(extent, _SECOND_US)
         return within
-    # The host may sleep through the end of a trace, but it does not leave the GPU far behind.
+    # A host event may outlast the trace by minutes, but a GPU event ends soon after the host's.
     host = ~on_gpu & (end <= last_start + max(10 * extent, 600 * _SECOND_US))
     horizon = end[kept & host].max(initial=last_start)
     gpu = on_gpu & (end <= horizon + max(10 * extent, 10 * _SECOND_US))

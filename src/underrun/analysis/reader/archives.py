@@ -1,16 +1,15 @@
 """Opens a file down to the traces in it, through compression, tar and zip. Nothing is extracted."""
 
-import io
 import os
 import tarfile
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
 from functools import partial
 from math import inf
 from pathlib import Path, PurePath
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from underrun.analysis.reader import source
 from underrun.analysis.reader.source import Stream, Unreadable
@@ -38,11 +37,8 @@ class Damaged(Unreadable):
         super().__init__("is cut short or damaged, so traces may be missing. Copy it again.")
 
 
-@dataclass(frozen=True)
-class Member:
-    path: PurePath
-    """Inside the file. It is empty for the file itself."""
-    content: Stream | Unreadable
+Member = tuple[PurePath, Stream | Unreadable]
+"""A path inside the file, which is empty for the file itself, and what is there."""
 
 
 def may_be_trace(path: PurePath) -> bool:
@@ -64,17 +60,12 @@ class Unpacker:
         self._bytes_by_layer: Counter[int] = Counter()
 
     def __iter__(self) -> Iterator[Member]:
-        try:
-            file = self._path.open("rb")
-        except OSError as error:
-            raise _cannot_read(error) from error
-        with file:
+        with _explained(), self._path.open("rb") as file:
             source.check_size(os.fstat(file.fileno()).st_size)
-            stream = self._stream(self._disk_chunks(file), 0)
-            if file.seekable() and stream.peek(4) in _ZIP_MAGIC:
+            if file.seekable() and file.peek(4).startswith(_ZIP_MAGIC):
                 yield from self._zip(file)
             else:
-                yield from self._open(PurePath(), stream, 0)
+                yield from self._open(PurePath(), self._disk_chunks(file), 0)
 
     def count_members(self, count: int = 1) -> None:
         self._members += count
@@ -82,33 +73,29 @@ class Unpacker:
             raise Unreadable(f"holds more than the limit of {MAX_MEMBERS:,} members. {_UNPACK}")
 
     def _disk_chunks(self, file: IO[bytes]) -> Iterator[bytes]:
-        try:
+        with _explained():  # Or the stream would take a failing disk for a damaged file.
             while chunk := file.read(source.CHUNK_BYTES):
                 self._advance(len(chunk))
                 yield chunk
-        except OSError as error:
-            raise _cannot_read(error) from error
 
-    def _stream(self, chunks: Iterator[bytes], layer: int) -> Stream:
-        def count(length: int) -> None:
-            self._bytes_by_layer[layer] += length
+    def _limited(self, chunks: Iterator[bytes], layer: int) -> Iterator[bytes]:
+        for chunk in chunks:
+            self._bytes_by_layer[layer] += len(chunk)
             source.check_size(self._bytes_by_layer[layer])
+            yield chunk
 
-        return Stream(chunks, count)
-
-    def _open(self, path: PurePath, stream: Stream, layer: int) -> Iterator[Member]:
+    def _open(self, path: PurePath, chunks: Iterator[bytes], layer: int) -> Iterator[Member]:
+        stream = Stream(self._limited(chunks, layer))
         if layer > MAX_LAYERS:
             raise Unreadable(f"is packed in more than the limit of {MAX_LAYERS} layers. {_UNPACK}")
         if _is_tar(stream):
             yield from self._tar(path, stream, layer + 1)
         elif stream.peek(4) in _ZIP_MAGIC:  # Its directory is at its end.
-            yield Member(path, Unreadable(f"is a zip inside another file or a pipe. {_UNPACK}"))
-        elif isinstance(chunks := source.decompressed(stream), Unreadable):
-            yield Member(path, chunks)
-        elif chunks is None:
-            yield Member(path, stream)
+            yield path, Unreadable(f"is a zip inside another file or a pipe. {_UNPACK}")
+        elif isinstance(content := source.decompressed(stream), Stream | Unreadable):
+            yield path, content
         else:
-            yield from self._open(path, self._stream(chunks, layer + 1), layer + 1)
+            yield from self._open(path, content, layer + 1)
 
     def _tar(self, path: PurePath, stream: Stream, layer: int) -> Iterator[Member]:
         try:
@@ -120,14 +107,14 @@ class Unpacker:
                     if entry.isdir() or not may_be_trace(name):
                         continue
                     if entry.isfile():
-                        chunks = _tar_chunks(archive, entry)
-                        yield from self._open(name, self._stream(chunks, layer), layer)
+                        chunks = _member_chunks(partial(archive.extractfile, entry))
+                        yield from self._open(name, chunks, layer)
                     else:
-                        yield Member(name, Unreadable("is only a link. Pack it with `tar -h`."))
+                        yield name, Unreadable("is only a link. Pack it with `tar -h`.")
         except _TAR_DAMAGE:
             stream.broken = True
         if stream.broken:
-            yield Member(path, Damaged())
+            yield path, Damaged()
 
     def _zip(self, file: IO[bytes]) -> Iterator[Member]:
         reader = _IndexReader(file)
@@ -145,14 +132,14 @@ class Unpacker:
             # The standard library puts no bound on what a chunk of any other method unpacks to.
             usual = entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
             if usual and not entry.flag_bits & _ZIP_ENCRYPTED:
-                yield from self._open(name, self._stream(_zip_chunks(archive, entry), 1), 1)
+                yield from self._open(name, _member_chunks(partial(archive.open, entry)), 1)
             else:
-                yield Member(name, Unreadable(f"is encrypted, or is not deflated. {_UNPACK}"))
+                yield name, Unreadable(f"is encrypted, or is not deflated. {_UNPACK}")
             self._advance(entry.compress_size)
 
 
 class _IndexReader:
-    """A file for `tarfile` and `zipfile`, which read an index whole, whatever size it claims."""
+    """A file for `tarfile` and `zipfile`, which limits the index that they read into memory."""
 
     def __init__(self, file: IO[bytes] | Stream) -> None:
         self._file = file
@@ -189,28 +176,24 @@ def _tar_entries(stream: Stream) -> Iterator[tuple[tarfile.TarFile, tarfile.TarI
         file.allowed_bytes = inf
         yield archive, entry
         file.allowed_bytes = MAX_INDEX_BYTES
-        # Or it would keep every header.
+        # `tarfile` would otherwise keep every header in memory.
         archive.members, archive.pax_headers = [], {}  # type: ignore[attr-defined]
     # `tarfile` takes a damaged or missing header for the end, which is truly a block of zeros.
     if file.last_read != bytes(tarfile.BLOCKSIZE):
         raise EOFError
 
 
-def _tar_chunks(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> Iterator[bytes]:
+def _member_chunks(open_member: Callable[[], Any]) -> Iterator[bytes]:
     try:
-        with cast(io.BufferedReader, archive.extractfile(entry)) as file:
+        with open_member() as file:
             yield from iter(partial(file.read, source.CHUNK_BYTES), b"")
-    except _TAR_DAMAGE as error:
+    except (*_TAR_DAMAGE, *_ZIP_DAMAGE) as error:
         raise EOFError from error
 
 
-def _zip_chunks(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Iterator[bytes]:
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        with archive.open(entry) as file:
-            yield from iter(partial(file.read, source.CHUNK_BYTES), b"")
-    except _ZIP_DAMAGE as error:
-        raise EOFError from error
-
-
-def _cannot_read(error: OSError) -> Unreadable:
-    return Unreadable(f"cannot be read: {error.strerror}. Check the path.")
+        yield
+    except OSError as error:
+        raise Unreadable(f"cannot be read: {error.strerror}. Check the path.") from error

@@ -78,7 +78,7 @@ class Columns:
         self.count += len(batch)
         events = [event for event in batch if event.ph == "X"]
         known = self._forms.get
-        forms = [known((e.cat, e.name, e.pid, e.tid)) or self._learn(e) for e in events]
+        forms = [known((e.cat, e.name, e.pid, e.tid)) or self._add_form(e) for e in events]
         args = [event.args or _NO_ARGS for event in events]
         details = self._form_details
         offset = len(self._form)
@@ -102,7 +102,7 @@ class Columns:
         steps = np.diff(np.unique(self._serials))
         return len(steps) > _THINNED_EVENTS and bool(steps.clip(max=100).mean() > _THINNED_STEP)
 
-    def _learn(self, event: Event) -> int:
+    def _add_form(self, event: Event) -> int:
         """The number of the event's form, from 1."""
         key = (event.cat, event.name, event.pid, event.tid)
         if key not in self._forms:

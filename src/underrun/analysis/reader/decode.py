@@ -9,6 +9,8 @@ _ABSENT = msgspec.Raw()
 
 
 class Args(msgspec.Struct, gc=False):
+    """The arguments of an event that analysis uses."""
+
     correlation: int | None = None
     bytes: float | None = None
     flops: float | None = None
@@ -20,6 +22,8 @@ class Args(msgspec.Struct, gc=False):
 
 
 class Event(msgspec.Struct, gc=False):
+    """One entry of `traceEvents`, under the trace format's own names."""
+
     ph: str | None = None
     cat: str | None = None
     name: str | None = None

@@ -1,5 +1,6 @@
 """Walks the array of events in a trace, a piece at a time, so that memory stays flat."""
 
+import math
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -16,16 +17,18 @@ _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _EVENTS_START = re.compile(rb"\A\s*\[|" + _EVENTS_KEY.pattern)
 _BETWEEN_TRACES = re.compile(rb"(?:[\s,\0]+|\xef\xbb\xbf)*")
 # Between two objects. Valid JSON cannot hold this inside a string.
-_SEAM = re.compile(rb'\}\s*,\s*(?=\{\s*"[\w ]+"\s*:)')
+_BOUNDARY = re.compile(rb'\}\s*,\s*(?=\{\s*"[\w ]+"\s*:)')
 _PHASE = re.compile(rb'"ph"\s*:')
 _TOKEN = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|[{}\[\]]', re.DOTALL)
 _SEPARATORS = re.compile(rb"[\s,]*")
 _AFTER_EVENT = re.compile(rb"\s*(?:,\s*)?(?:[{\]]|\Z)")
 _LAST_EVENT_END = re.compile(rb'\}(?=\s*(?:,\s*)?\]\s*(?:,\s*"|\}|\Z))')
-_SEAM_SEARCH_BYTES = 2**12
+_BOUNDARY_SEARCH_BYTES = 2**12
 
 
 class NotATrace(Unreadable):
+    """The file can be read, and holds something else."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(
             f"is not a PyTorch trace: {reason}. "
@@ -33,14 +36,11 @@ class NotATrace(Unreadable):
         )
 
 
-def _too_deep() -> NotATrace:
-    return NotATrace(f"it is nested deeper than the limit of {MAX_NESTING} levels")
-
-
 class Scanner:
-    """Iterates over one trace's events in batches. Its attributes are complete once it has.
+    """Iterates over one trace's events in batches. Read its attributes after that.
 
-    The scanner of a trace that follows another is given that one's `rest`.
+    The scanner of a trace that follows another is given that one's `rest`. It raises `NotATrace`,
+    or `RecursionError` if events are nested deeper than `MAX_NESTING`.
     """
 
     def __init__(self, chunks: Iterator[bytes], rest: bytes = b"") -> None:
@@ -58,12 +58,6 @@ class Scanner:
         self.dropped = 0
 
     def __iter__(self) -> Iterator[list[Event]]:
-        try:
-            yield from self._batches()
-        except RecursionError:
-            raise _too_deep() from None
-
-    def _batches(self) -> Iterator[list[Event]]:
         buffer = self._skip_head()
         while True:
             events, buffer = self._take(buffer)
@@ -105,7 +99,7 @@ class Scanner:
         depth = 2 if self.metadata else 1
         while True:
             following = _EVENTS_KEY.search(tail)
-            end = _closing(tail, depth, following.start() if following else len(tail))
+            end = _closing(tail, 0, following.start() if following else len(tail), depth)
             if end or following or not (more := self._more(tail)):
                 break
             tail += more
@@ -119,11 +113,11 @@ class Scanner:
 
     def _take(self, buffer: bytes) -> tuple[list[Event], bytes]:
         """The whole events at the start of the buffer, and what is left."""
-        seam = _last_seam(buffer, max(len(buffer) - _SEAM_SEARCH_BYTES, 0), len(buffer))
-        if seam := seam or _last_seam(buffer, 0, len(buffer)):
+        boundary = _last_boundary(buffer, max(len(buffer) - _BOUNDARY_SEARCH_BYTES, 0), len(buffer))
+        if boundary := boundary or _last_boundary(buffer, 0, len(buffer)):
             try:
-                piece = memoryview(buffer)[: seam.start() + 1]
-                return decode_many(b"".join((b"[", piece, b"]"))), buffer[seam.end() :]
+                piece = memoryview(buffer)[: boundary.start() + 1]
+                return decode_many(b"".join((b"[", piece, b"]"))), buffer[boundary.end() :]
             except DAMAGE:
                 pass
         return self._one_by_one(buffer, last=False)
@@ -172,38 +166,32 @@ def _skip(pattern: re.Pattern[bytes], buffer: bytes, at: int) -> int:
     return match.end() if match else at
 
 
-def _closing(buffer: bytes, depth: int, limit: int) -> int | None:
-    """Where the last of `depth` open brackets closes."""
-    for token in _TOKEN.finditer(buffer, 0, limit):
+def _closing(
+    buffer: bytes, start: int, limit: int, depth: int = 0, max_depth: float = math.inf
+) -> int | None:
+    """Where the brackets close, of which `depth` are already open at `start`."""
+    for token in _TOKEN.finditer(buffer, start, limit):
         depth += (token[0] in b"{[") - (token[0] in b"}]")
-        if not depth:
+        if depth > max_depth:
+            raise RecursionError
+        if depth <= 0 and token[0] in b"}]":
             return token.end()
     return None
 
 
-def _last_seam(buffer: bytes, start: int, end: int) -> re.Match[bytes] | None:
-    return max(_SEAM.finditer(buffer, start, end), key=re.Match.start, default=None)
+def _last_boundary(buffer: bytes, start: int, end: int) -> re.Match[bytes] | None:
+    return max(_BOUNDARY.finditer(buffer, start, end), key=re.Match.start, default=None)
 
 
 def _object_end(buffer: bytes, start: int, limit: int) -> int | None:
     """Where the brackets that open at `start` close, if what follows can follow an event."""
-    depth = 0
-    for token in _TOKEN.finditer(buffer, start, limit):
-        if token[0] in b"{[":
-            depth += 1
-            if depth > MAX_NESTING:
-                raise _too_deep()
-        elif token[0] in b"}]":
-            depth -= 1
-            if depth <= 0:
-                sound = token[0] == b"}" and _AFTER_EVENT.match(buffer, token.end())
-                return token.end() if sound else None
-    return None
+    end = _closing(buffer, start, limit, max_depth=MAX_NESTING)
+    return end if end and buffer[end - 1] == ord("}") and _AFTER_EVENT.match(buffer, end) else None
 
 
 def _damaged_end(buffer: bytes, start: int, next_phase: int) -> int:
-    """Where an event whose brackets mislead gives way to the next."""
-    if seam := _last_seam(buffer, start, next_phase + len(b'"ph" :')):
-        return seam.start() + 1
+    """Where an event with unbalanced brackets ends and the next begins."""
+    if boundary := _last_boundary(buffer, start, next_phase + len(b'"ph" :')):
+        return boundary.start() + 1
     brace = buffer.rfind(b"{", start + 1, next_phase)
     return brace if brace > 0 else next_phase

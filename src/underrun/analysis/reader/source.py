@@ -3,17 +3,15 @@
 import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from itertools import chain
+from typing import Any
 
 from underrun.errors import UnderrunError
 from underrun.text import size
-
-if TYPE_CHECKING:
-    from bz2 import BZ2Decompressor
-    from lzma import LZMADecompressor
 
 MAX_TRACE_BYTES = 8 * 2**30
 """Of one file, uncompressed, with all the traces in it."""
@@ -28,13 +26,10 @@ class Unreadable(UnderrunError):
 
 
 class Stream:
-    """Reads chunks as a file that only goes forward. Damage ends it, and sets `broken`.
+    """Reads chunks as a file that only goes forward. Damage ends it, and sets `broken`."""
 
-    `count` is told the size of each chunk, and raises if a limit is passed.
-    """
-
-    def __init__(self, chunks: Iterator[bytes], count: Callable[[int], None]) -> None:
-        self._chunks, self._count = chunks, count
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = filter(None, chunks)
         self._held = io.BytesIO()
         self._position = 0
         self.broken = False
@@ -82,16 +77,15 @@ class Stream:
 
     def _refill(self) -> bool:
         try:
-            chunk = next(filter(None, self._chunks), b"")
+            chunk = next(self._chunks, b"")
         except (EOFError, OSError, zlib.error):
             chunk, self.broken = b"", True
-        self._count(len(chunk))
         self._held = io.BytesIO(chunk)
         return bool(chunk)
 
 
-def decompressed(packed: Stream) -> Iterator[bytes] | Unreadable | None:
-    """The stream's content, or why that cannot be had, or `None` if it is not compressed."""
+def decompressed(packed: Stream) -> Iterator[bytes] | Unreadable | Stream:
+    """The stream's content, or why that cannot be had, or itself if it is not compressed."""
     head = packed.peek(8)
     try:  # Python is often built without bz2 or lzma, and then still reads gzip.
         if head.startswith(b"\x1f\x8b"):
@@ -109,7 +103,7 @@ def decompressed(packed: Stream) -> Iterator[bytes] | Unreadable | None:
         return Unreadable(f"needs {error.name}, which this Python lacks. Unpack it first.")
     if head.startswith((b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!\x1a")):
         return Unreadable("is packed with zstd, 7z or RAR, which are not read. Unpack it first.")
-    return None
+    return packed
 
 
 def _gzip_members(packed: Stream) -> Iterator[bytes]:
@@ -120,10 +114,8 @@ def _gzip_members(packed: Stream) -> Iterator[bytes]:
         raise EOFError
 
 
-def _members(
-    packed: Stream, new: "Callable[[], BZ2Decompressor | LZMADecompressor]", damage: type[Exception]
-) -> Iterator[bytes]:
-    """`BZ2File` and `LZMAFile` would pass over a damaged second member without a word."""
+def _members(packed: Stream, new: Callable[[], Any], damage: type[Exception]) -> Iterator[bytes]:
+    """`BZ2File` and `LZMAFile` would pass over a damaged second member silently."""
     while packed.skip_padding():
         member = new()
         while not member.eof:
@@ -141,13 +133,11 @@ def _members(
 
 def as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     first = next(chunks, b"")
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        decode = codecs.getincrementaldecoder("utf-16")("replace").decode
-        yield decode(first).encode()
-        yield from (decode(chunk).encode() for chunk in chunks)
-    else:
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from chunks
+    encoding = json.detect_encoding(first)
+    chunks = chain([first.removeprefix(codecs.BOM_UTF8)], chunks)
+    if encoding.startswith("utf-8"):  # Not decoded, so that damage is seen and reported.
+        return chunks
+    return map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
 
 
 def check_size(count: int) -> None:
