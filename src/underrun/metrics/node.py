@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from underrun import __version__
-from underrun.metrics.model import Metric, MetricGroup, info
+from underrun.metrics.model import Metric, MetricGroup
 from underrun.records.captures import Trigger
 from underrun.records.causes import CAUSES
 from underrun.records.samples import HostSample, SourceState
@@ -71,9 +71,6 @@ DAEMON: MetricGroup[Snapshot] = MetricGroup(
            lambda s: s.settings_ok),
     Metric("last_cycle_timestamp_seconds", "When the daemon's loop last ran.",
            lambda s: s.last_cycle_at),
+    Metric("build_info", "The daemon's version.", lambda _: {__version__: 1}, by="version"),
 )
 # fmt: on
-
-BUILD: MetricGroup[Snapshot] = MetricGroup(
-    "underrun_build", ("version",), lambda s: [((__version__,), s)], info("The daemon's version.")
-)

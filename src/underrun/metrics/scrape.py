@@ -23,7 +23,7 @@ CATALOGUE: dict[str, tuple[MetricGroup[Any], ...]] = {
     "Host": (node.HOST,),
     "Jobs": (jobs.JOB_INFO, jobs.JOB_GPU, jobs.JOB),
     "Processes": (jobs.PROGRESS, jobs.USAGE),
-    "Daemon": (node.SOURCE, node.DAEMON, node.BUILD),
+    "Daemon": (node.SOURCE, node.DAEMON),
 }
 """In the order of a scrape and of the manual."""
 

@@ -1,11 +1,9 @@
 """The sampling process: answers each request with a sample of every GPU."""
 
-import os
-import queue
 import threading
 import time
-import traceback
 from collections.abc import Iterator
+from concurrent import futures
 from typing import BinaryIO
 
 import msgspec
@@ -27,43 +25,32 @@ class GpuThread:
     def __init__(self, index: int) -> None:
         self.needs_restart = False
         self._device = GpuReader(index)
-        self._requests: queue.SimpleQueue[SampleRequest] = queue.SimpleQueue()
-        self._samples: queue.SimpleQueue[GpuSample] = queue.SimpleQueue()
-        self._asked_at: float | None = None
-        self._thread = threading.Thread(target=self._serve, daemon=True)
-        self._thread.start()
+        self._thread = futures.ThreadPoolExecutor(1)
+        self._thread_id = self._thread.submit(threading.get_native_id).result()
+        self._pending: futures.Future[GpuSample] | None = None
+        self._asked_at = 0.0
 
     def sample(self, request: SampleRequest, wait_s: float) -> GpuSample | None:
-        if self._asked_at is None:
+        """`None` while the GPU is late. It is waited for only when it has just been asked."""
+        if self._pending is None:
             self._asked_at = time.monotonic()
-            self._requests.put(request)
-        else:
-            wait_s = 0
-        try:
-            sample = self._samples.get(timeout=wait_s)
-        except queue.Empty:
+            self._pending = self._thread.submit(self._device.sample, request.interval_s)
+            futures.wait([self._pending], wait_s)
+        if not self._pending.done():
             return None if time.monotonic() - self._asked_at < request.timeout_s else self._stuck()
-        self._asked_at = None
+        sample, self._pending = self._pending.result(), None
         self.needs_restart = self._device.needs_restart
         return sample
 
     def _stuck(self) -> GpuSample:
         # A process with a thread that cannot be killed cannot be replaced: no GPU would be sampled.
-        stat = procfs.parse_stat(procfs.read(f"/proc/self/task/{self._thread.native_id}/stat"))
+        stat = procfs.parse_stat(procfs.read(f"/proc/self/task/{self._thread_id}/stat"))
         self.needs_restart = stat is not None and stat.state != "D"
         error = (
             "The GPU does not answer: an NVML call is stuck, past the sampling timeout."
             " Look for an Xid in dmesg; if it lasts, reset the GPU or reboot."
         )
         return GpuSample(self._device.index, self._device.uuid, error)
-
-    def _serve(self) -> None:
-        try:
-            while True:
-                self._samples.put(self._device.sample(self._requests.get().interval_s))
-        except Exception:  # A fault of ours must not pass for a stuck GPU.
-            traceback.print_exc()
-            os._exit(1)
 
 
 def _replies(requests: Iterator[SampleRequest]) -> Iterator[SampleReply]:

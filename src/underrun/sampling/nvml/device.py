@@ -47,6 +47,7 @@ class GpuReader:
         self._handle = nvml.nvmlDeviceGetHandleByIndex(self.index)
         self.uuid = nvml.nvmlDeviceGetUUID(self._handle)
         processes = DeviceProcesses()
+        memory_busy = meters.SampleBuffer(nvml.NVML_MEMORY_UTILIZATION_SAMPLES, "memory")
         # On an H200, energy takes 6 ms of CPU; the fan, PCIe counters and MIG mode 0.2 ms each.
         self._schedule = {
             RARELY: [
@@ -54,7 +55,8 @@ class GpuReader:
                 readings.energy, readings.fan, readings.pcie_replays,
             ],
             OFTEN: [
-                processes.mig, meters.MemoryUtilization(), readings.encoder, readings.decoder,
+                processes.mig, readings.encoder, readings.decoder,
+                readings.single("memory_utilization_ratio", memory_busy.mean_ratio),
                 readings.power_limit, readings.memory_temperature, readings.clocks, readings.ecc,
                 readings.remapped_rows, readings.nvlink,
             ],

@@ -34,7 +34,7 @@ class Utilization:
     """The share of time in which a kernel ran."""
 
     def __init__(self) -> None:
-        self._buffer = SampleBuffer(nvml.NVML_GPU_UTILIZATION_SAMPLES)
+        self._buffer = SampleBuffer(nvml.NVML_GPU_UTILIZATION_SAMPLES, "gpu")
         self._read_at: float | None = None
 
     def forget(self) -> None:
@@ -43,11 +43,7 @@ class Utilization:
 
     def __call__(self, device: Handle) -> Fields:
         previous, self._read_at = self._read_at, None
-        percents = self._buffer.new_percents(device)
-        if previous is None or not percents:
-            percents = [nvml.nvmlDeviceGetUtilizationRates(device).gpu]
-        ratio = sum(percents) / len(percents) / 100
-        if ratio > 1:
+        if (ratio := self._buffer.mean_ratio(device, poll=previous is None)) > 1:
             return {}
         self._read_at = time.monotonic()
         elapsed_s = 0.0 if previous is None else self._read_at - previous
@@ -58,28 +54,22 @@ class Utilization:
         }
 
 
-class MemoryUtilization:
-    """The share of time in which memory was read or written."""
-
-    def __init__(self) -> None:
-        self._buffer = SampleBuffer(nvml.NVML_MEMORY_UTILIZATION_SAMPLES)
-
-    def __call__(self, device: Handle) -> Fields:
-        percents = self._buffer.new_percents(device)
-        percents = percents or [nvml.nvmlDeviceGetUtilizationRates(device).memory]
-        return {"memory_utilization_ratio": sum(percents) / len(percents) / 100}
-
-
 class SampleBuffer:
     """The driver's own samples of one kind. A poll sees only the last fraction of a second."""
 
-    def __init__(self, kind: int) -> None:
-        self._kind = kind
+    def __init__(self, kind: int, polled_field: str) -> None:
+        self._kind, self._polled_field = kind, polled_field
         self._buffer = (nvml.c_nvmlSample_t * _BUFFER_ROOM)()
         self._seen_us = 0
 
-    def new_percents(self, device: Handle) -> list[int]:
-        """Those since the last call. Empty too where the driver keeps none."""
+    def mean_ratio(self, device: Handle, poll: bool = False) -> float:
+        """Of the samples since the last call. With `poll`, or with none, a single poll's."""
+        if not (percents := self._new_percents(device)) or poll:
+            percents = [getattr(nvml.nvmlDeviceGetUtilizationRates(device), self._polled_field)]
+        return sum(percents) / len(percents) / 100
+
+    def _new_percents(self, device: Handle) -> list[int]:
+        """Empty too where the driver keeps no samples."""
         # The costliest call of a sample. pynvml's wrapper makes it twice, to learn the size.
         count = ctypes.c_uint(_BUFFER_ROOM)
         self._seen_us = min(self._seen_us, time.time_ns() // 1000)  # The clock may be set back.

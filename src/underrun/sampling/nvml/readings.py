@@ -44,18 +44,18 @@ def field_values(device: Handle, **ids: int | tuple[int, int]) -> Fields:
     }
 
 
-def _single(field: str, read: Callable[[Handle], object]) -> Reading:
+def single(field: str, read: Callable[[Handle], object]) -> Reading:
     return lambda device: {field: read(device)}
 
 
-name = _single("name", nvml.nvmlDeviceGetName)
-minor_number = _single("minor_number", nvml.nvmlDeviceGetMinorNumber)
-bus_id = _single("pci_bus_id", lambda d: nvml.nvmlDeviceGetPciInfo(d).busId)
-power = _single("power_watts", lambda d: nvml.nvmlDeviceGetPowerUsage(d) / 1000)
-power_limit = _single("power_limit_watts", lambda d: nvml.nvmlDeviceGetEnforcedPowerLimit(d) / 1000)
-energy = _single("energy_joules", lambda d: nvml.nvmlDeviceGetTotalEnergyConsumption(d) / 1000)
-fan = _single("fan_speed_ratio", lambda d: nvml.nvmlDeviceGetFanSpeed(d) / 100)
-pcie_replays = _single("pcie_replays", nvml.nvmlDeviceGetPcieReplayCounter)
+name = single("name", nvml.nvmlDeviceGetName)
+minor_number = single("minor_number", nvml.nvmlDeviceGetMinorNumber)
+bus_id = single("pci_bus_id", lambda d: nvml.nvmlDeviceGetPciInfo(d).busId)
+power = single("power_watts", lambda d: nvml.nvmlDeviceGetPowerUsage(d) / 1000)
+power_limit = single("power_limit_watts", lambda d: nvml.nvmlDeviceGetEnforcedPowerLimit(d) / 1000)
+energy = single("energy_joules", lambda d: nvml.nvmlDeviceGetTotalEnergyConsumption(d) / 1000)
+fan = single("fan_speed_ratio", lambda d: nvml.nvmlDeviceGetFanSpeed(d) / 100)
+pcie_replays = single("pcie_replays", nvml.nvmlDeviceGetPcieReplayCounter)
 
 
 def encoder(device: Handle) -> Fields:
