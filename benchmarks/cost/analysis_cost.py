@@ -24,29 +24,38 @@ import sys
 from hta.trace_analysis import TraceAnalysis
 TraceAnalysis(trace_dir=sys.argv[1]).get_temporal_breakdown(visualize=False)
 """
-# What must differ between repeats: times, the ids that tie events together, and step numbers.
-SHIFTED = re.compile(r'("ts": |"(?:correlation|[Ee]xternal id|id|Ev Idx)": |ProfilerStep#)(\d+)')
+# What must differ between repeats: times, and the ids that tie events together.
+SHIFTED = re.compile(r'("ts": |"(?:correlation|[Ee]xternal id|id|Ev Idx)": )(\d+)')
+STEP_BYTES = 10**7
+"""HTA's time grows with steps times events, so thousands of small steps would be unfair to it."""
 
 
 def enlarge(seed, path, size):
-    """Writes the seed's events again and again, later each time, until the file has that size."""
+    """Writes the seed's events again and again, later each time, under steps of its own."""
     trace = json.loads(gzip.decompress(seed.read_bytes()))
     events = [event for event in trace.pop("traceEvents") if event.get("cat") != "Trace"]
+    steps = [event for event in events if event["name"].startswith("ProfilerStep#")]
+    step = next(event for event in steps if not event["cat"].startswith("gpu_"))
     timed = [event for event in events if event["ph"] == "X"]
-    period = int(max(e["ts"] + e["dur"] for e in timed) - min(e["ts"] for e in timed)) + 1
-    steps = len({e["name"] for e in timed if e["name"].startswith("ProfilerStep#")})
-    strides = {'"ts": ': period, "ProfilerStep#": steps}
-    text = ",\n".join(json.dumps(event) for event in events)
-    with path.open("w") as file:
-        file.write(json.dumps(trace)[:-1] + (", " if trace else "") + '"traceEvents": [\n' + text)
-        repeat = 0
+    start = int(min(e["ts"] for e in timed))
+    period = int(max(e["ts"] + e["dur"] for e in timed)) + 1 - start
+    text = "".join(f",\n{json.dumps(event)}" for event in events if event not in steps)
+    repeats = max(1, STEP_BYTES // len(text))
 
+    def shifted(repeat):
         def shift(match):
-            return f"{match[1]}{int(match[2]) + repeat * strides.get(match[1], 10**7)}"
+            stride = period if match[1] == '"ts": ' else 10**7
+            return f"{match[1]}{int(match[2]) + repeat * stride}"
 
-        while file.tell() < size:
-            repeat += 1
-            file.write(",\n" + SHIFTED.sub(shift, text))
+        return SHIFTED.sub(shift, text)
+
+    with path.open("w") as file:
+        file.write(json.dumps(trace)[:-1] + (", " if trace else "") + '"traceEvents": [\n')
+        for number in range(size // (repeats * len(text)) + 1):
+            span = {"ts": start + number * repeats * period, "dur": repeats * period}
+            file.write(",\n" if number else "")
+            file.write(json.dumps(step | span | {"name": f"ProfilerStep#{number}", "args": {}}))
+            file.writelines(map(shifted, range(number * repeats, (number + 1) * repeats)))
         file.write("\n]}\n")
 
 

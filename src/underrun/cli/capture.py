@@ -65,7 +65,10 @@ def command(
     if [gateway, hosts, socket].count(None) < 2:
         raise click.UsageError("Choose one of --gateway, --hosts and --socket.")
     target = Target(pid=pid, job=job and printable(job), gpu=gpu and printable(gpu))
-    options = msgspec.convert(flags | {"duration_s": _seconds(flags["duration"])}, CaptureOptions)
+    if (duration := flags["duration"]) is not None:
+        parser = values.duration(least="1ms", most_s=MAX_CAPTURE_S)
+        flags["duration_s"] = values.parse_argument("--duration", duration, parser)
+    options = msgspec.convert(flags, CaptureOptions)
     if job is not None and hosts is None and socket is None:
         gateway = gateway or os.environ.get("UNDERRUN_GATEWAY") or None
     if local := gateway is None and hosts is None:
@@ -104,12 +107,3 @@ def _across_nodes(
         return asyncio.run(remote.through_gateway(url.rstrip("/"), access, request))
     access = replace(access, hosts=(values.parse_argument("--hosts", hosts or "", expand),))
     return asyncio.run(remote.on_hosts(access, target.job or "", options))
-
-
-def _seconds(duration: str | None) -> float | None:
-    if duration is None:
-        return None
-    seconds = values.parse_argument("--duration", duration, values.duration(least="0s"))
-    if not 0 < seconds <= MAX_CAPTURE_S:
-        raise click.UsageError(f"--duration must be above 0 and at most {MAX_CAPTURE_S:.0f}s.")
-    return seconds

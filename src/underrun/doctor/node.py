@@ -109,6 +109,5 @@ def _torch(status: Status | None) -> Iterator[Check]:
             yield Check("torch", "warning", f"torch {version} {where} is too old.", remedy)
         else:
             yield Check("torch", "ok", f"torch {version} {where}.")
-    for process in processes:
-        for problem in process.problems:
-            yield Check("agent", "warning", f"Process {process.pid}: {problem}.")
+    for p in processes:
+        yield from (Check("agent", "warning", f"Process {p.pid}: {text}.") for text in p.problems)

@@ -30,7 +30,7 @@ def launched_job(proc: Path, peer: Peer, process: ProcessInfo, claims: Mapping[s
     first = _first_process(proc, process, elastic="TORCHELASTIC_RUN_ID" in claims)
     boot = (socket.gethostname(), read(proc / "sys/kernel/random/boot_id"))
     kind: Literal["launcher", "process"] = "process" if first == process else "launcher"
-    return _job(peer, kind, peer.owner, *boot, first.pid, first.start_ticks)
+    return _job(peer, kind, peer.owner, *boot, first.stat.pid, first.stat.start_ticks)
 
 
 def _job(peer: Peer, kind: Literal["launcher", "process"], *identity: object) -> Job:
@@ -50,16 +50,14 @@ def _spans_nodes(claims: Mapping[str, str]) -> bool:
 def _first_process(proc: Path, process: ProcessInfo, elastic: bool) -> ProcessInfo:
     """The launcher above a process, or the one that it is a `multiprocessing` child of."""
     parents = [parent for parent in ancestors(proc, process) if parent.uids[0] == process.uids[0]]
-    commands = {member.pid: command(proc, member.pid) for member in (process, *parents)}
+    commands = {member: command(proc, member.stat.pid) for member in (process, *parents)}
     for parent in parents:
-        if _LAUNCHERS.intersection(
-            map(os.path.basename, commands[parent.pid][:_LAUNCHER_ARGUMENTS])
-        ):
+        if _LAUNCHERS.intersection(map(os.path.basename, commands[parent][:_LAUNCHER_ARGUMENTS])):
             return parent
     for parent in parents:
-        if parent.pid != process.parent:
+        if parent.stat.pid != process.stat.parent:
             break
-        if not _is_multiprocessing_child(commands[process.pid], commands[parent.pid]):
+        if not _is_multiprocessing_child(commands[process], commands[parent]):
             # Other programs, such as `accelerate launch`, start ranks with torchrun's library.
             return parent if elastic else process
         process = parent

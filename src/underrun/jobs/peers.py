@@ -1,4 +1,4 @@
-"""Whose a process is, and whether it administers the daemon, from what the kernel says alone."""
+"""Whose a process is, and whether it administers the daemon, as the kernel tells it."""
 
 import os
 from itertools import takewhile
@@ -11,36 +11,12 @@ from underrun.procfs import PROC
 from underrun.records.jobs import Peer
 
 
-def identify(pid: int, uid: int, proc: Path = PROC) -> Peer:
+def identify(pid: int, uid: int | None, proc: Path = PROC) -> Peer:
     """The peer that `SO_PEERCRED` names. Raises `UnderrunError` if it cannot be seen."""
     found, place = locate(proc, pid)
+    uid = found.uids[0] if uid is None else uid
     if uid not in found.uids:  # It exited, and its pid went to another user's process.
         raise _gone(pid)
-    return _peer(proc, found, place, uid)
-
-
-def owner_of(pid: int, proc: Path = PROC) -> Peer:
-    """For a process that never connected, such as one that NVML lists."""
-    found, place = locate(proc, pid)
-    return _peer(proc, found, place, found.uids[0])
-
-
-def locate(proc: Path, pid: int, start_ticks: int | None = None) -> tuple[ProcessInfo, Placement]:
-    if pid == 0:
-        # It could be on the host or in anybody's container, so no owner is safe to give it.
-        raise UnderrunError(
-            "The daemon cannot see this process, which is outside its PID namespace. Start the "
-            "daemon in the host's: `--pid=host` for Docker, `hostPID: true` for Kubernetes."
-        )
-    before, place, found = process(proc, pid), placement(proc, pid), process(proc, pid)
-    if not (before and place and found) or before.start_ticks != found.start_ticks:
-        raise _gone(pid)
-    if start_ticks not in (None, found.start_ticks):
-        raise _gone(pid)
-    return found, place
-
-
-def _peer(proc: Path, found: ProcessInfo, place: Placement, uid: int) -> Peer:
     privileged = uid in (0, os.geteuid())
     own = process(proc, "self")
     own_depth = own.namespace_depth if own else 0
@@ -54,14 +30,34 @@ def _peer(proc: Path, found: ProcessInfo, place: Placement, uid: int) -> Peer:
     else:
         owner = f"uid:{uid}"
     administrator = privileged and owner == f"uid:{uid}"
-    return Peer(found.pid, uid, found.start_ticks, owner=owner, administrator=administrator)
+    return Peer(pid, uid, found.stat.start_ticks, owner=owner, administrator=administrator)
+
+
+def owner_of(pid: int, proc: Path = PROC) -> Peer:
+    """For a process that never connected, such as one that NVML lists."""
+    return identify(pid, None, proc)
+
+
+def locate(proc: Path, pid: int, start_ticks: int | None = None) -> tuple[ProcessInfo, Placement]:
+    if pid == 0:
+        # It could be on the host or in anybody's container, so no owner is safe to give it.
+        raise UnderrunError(
+            "The daemon cannot see this process, which is outside its PID namespace. Start the "
+            "daemon in the host's: `--pid=host` for Docker, `hostPID: true` for Kubernetes."
+        )
+    before, place, found = process(proc, pid), placement(proc, pid), process(proc, pid)
+    if not (before and place and found) or before.stat.start_ticks != found.stat.start_ticks:
+        raise _gone(pid)
+    if start_ticks not in (None, found.stat.start_ticks):
+        raise _gone(pid)
+    return found, place
 
 
 def _namespace_name(proc: Path, member: ProcessInfo, own_depth: int) -> str:
     """Named after its first process, since its inode is hidden from other users, and reused."""
     inside = takewhile(lambda parent: parent.namespace_depth > own_depth, ancestors(proc, member))
     first = [member, *inside][-1]
-    return f"{first.pid}-{first.start_ticks}"
+    return f"{first.stat.pid}-{first.stat.start_ticks}"
 
 
 def _gone(pid: int) -> UnderrunError:

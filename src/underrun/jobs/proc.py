@@ -14,10 +14,7 @@ MAX_READ_BYTES = 256 * 1024
 class ProcessInfo(NamedTuple):
     """Who a process is, and where it stands in the process tree."""
 
-    pid: int
-    parent: int
-    start_ticks: int
-    name: str
+    stat: procfs.ProcessStat
     uids: tuple[int, ...]
     """Real, effective, saved and file system."""
     namespace_depth: int
@@ -30,22 +27,16 @@ def process(proc: Path, pid: int | Literal["self"]) -> ProcessInfo | None:
     status = dict(line.partition(":")[::2] for line in read(proc / f"{pid}/status").split("\n"))
     if not stat or "Uid" not in status:
         return None
-    return ProcessInfo(
-        pid=stat.pid,
-        parent=stat.parent,
-        start_ticks=stat.start_ticks,
-        name=stat.name,
-        uids=tuple(map(int, status["Uid"].split())),
-        namespace_depth=len(status.get("NSpid", "").split()[1:]),
-    )
+    uids = tuple(map(int, status["Uid"].split()))
+    return ProcessInfo(stat, uids, namespace_depth=len(status.get("NSpid", "").split()[1:]))
 
 
 def ancestors(proc: Path, child: ProcessInfo) -> Iterator[ProcessInfo]:
     """The parent first."""
     for _ in range(MAX_ANCESTORS):
-        parent = process(proc, child.parent)
-        if parent is None or parent.start_ticks > child.start_ticks:  # Its pid was reused.
-            return
+        parent = process(proc, child.stat.parent)
+        if parent is None or parent.stat.start_ticks > child.stat.start_ticks:
+            return  # It is gone, or its pid was reused.
         yield (child := parent)
 
 

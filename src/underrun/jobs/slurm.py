@@ -64,7 +64,7 @@ class Slurm:
         if cgroup_job:
             return _job(cgroup_job, peer.owner, peer.uid, claims)
         if claimed:
-            # Nothing bears the claim out, so it must not take the id of somebody else's job.
+            # Nothing confirms the claim, so it must not take the id of somebody else's job.
             return _job(f"{claimed}-{user_tag(peer.uid)}", peer.owner, peer.uid, claims)
         return None
 
@@ -107,8 +107,9 @@ class Slurm:
     def _number_from_step_daemon(self, process: ProcessInfo) -> str | None:
         """Root's `slurmstepd` is above each task, and names the job in its title."""
         for parent in ancestors(self._proc, process):
-            is_step_daemon = parent.name == "slurmstepd" and not any(parent.uids)
-            if is_step_daemon and (title := _STEP_TITLE.match(command(self._proc, parent.pid)[0])):
+            pid, is_root = parent.stat.pid, not any(parent.uids)
+            is_step_daemon = is_root and parent.stat.name == "slurmstepd"
+            if is_step_daemon and (title := _STEP_TITLE.match(command(self._proc, pid)[0])):
                 return title[1]
         return None
 

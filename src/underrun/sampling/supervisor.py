@@ -27,7 +27,7 @@ RECOVERY_S = 30.0
 It leaves room for NVML's start, which takes seconds for each GPU without persistence mode.
 """
 _REAP_POLL_S = 0.02
-_MAX_ANSWER_BYTES = 16 << 20
+_MAX_REPLY_BYTES = 16 << 20
 _STARTING = "NVML is starting."
 _PAUSED = "GPU sampling is paused. Run `underrun resume`."
 _STUCK = (
@@ -92,7 +92,7 @@ class GpuSampler:
     async def _run_child(self) -> None:
         try:
             link, self._child = _start_child()
-            reader, writer = await asyncio.open_unix_connection(sock=link, limit=_MAX_ANSWER_BYTES)
+            reader, writer = await asyncio.open_unix_connection(sock=link, limit=_MAX_REPLY_BYTES)
         except OSError as error:
             self._fail(f"The NVML sampler cannot be started: {error}.")
             return
@@ -111,15 +111,15 @@ class GpuSampler:
         while time.monotonic() - healthy_at < RECOVERY_S:
             asked_at = time.monotonic()
             writer.write(msgspec.json.encode(self._request) + b"\n")
-            answer = await self._receive(reader)
+            reply = await self._receive(reader)
             if self.paused:
                 return
-            if answer.error:
-                self._fail(answer.error)
+            if reply.error:
+                self._fail(reply.error)
                 return
-            self._accept(answer)
+            self._accept(reply)
             await self._sleep(asked_at + self._request.interval_s - time.monotonic())
-            if not answer.needs_restart:
+            if not reply.needs_restart:
                 healthy_at = time.monotonic()
 
     async def _receive(self, reader: asyncio.StreamReader) -> SampleReply:
@@ -134,18 +134,18 @@ class GpuSampler:
         finally:
             line.cancel()
 
-    def _accept(self, answer: SampleReply) -> None:
+    def _accept(self, reply: SampleReply) -> None:
         now = time.time()
-        held = {gpu.index: gpu for gpu in self.gpus}  # For a GPU that is merely late.
+        previous = {gpu.index: gpu for gpu in self.gpus}  # For a GPU that is merely late.
         gpus = (
-            self._count(sample, now) if sample else held.get(index)
-            for index, sample in enumerate(answer.gpus)
+            self._count(sample, now) if sample else previous.get(index)
+            for index, sample in enumerate(reply.gpus)
         )
         self.gpus = tuple(filter(None, gpus))
         if self.state.error:
-            log.info("NVML is up: driver %s, GPUs: %d", answer.driver_version, len(answer.gpus))
+            log.info("NVML is up: driver %s, GPUs: %d", reply.driver_version, len(reply.gpus))
         self.state = replace(self.state, error=None, last_success_at=now)
-        self.driver_version = answer.driver_version
+        self.driver_version = reply.driver_version
         try:
             self._on_sample()
         except Exception:

@@ -1,5 +1,6 @@
 """Lists of daemons, in Slurm's notation: `gpu[01-04,07],login1:19500`."""
 
+import contextlib
 import itertools
 import math
 import re
@@ -42,12 +43,11 @@ def expand_ranges(text: str) -> list[str]:
 
 def url(host: str, scheme: str, port: int) -> str:
     """Of one host, with the `scheme` and the `port` unless it has its own."""
-    match = _HOST.fullmatch(host)
-    try:
-        address = values.address(f"{match['host']}{match['port'] or f':{port}'}" if match else "")
-    except ValueError:
-        raise ValueError(_EXPECTED) from None
-    return f"{(match and match['scheme']) or scheme}://{address}"
+    if match := _HOST.fullmatch(host):
+        with contextlib.suppress(ValueError):
+            address = values.address(match["host"] + (match["port"] or f":{port}"))
+            return f"{match['scheme'] or scheme}://{address}"
+    raise ValueError(_EXPECTED)
 
 
 def _range(text: str) -> tuple[range, int]:

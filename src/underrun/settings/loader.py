@@ -20,7 +20,7 @@ from underrun.settings.values import AmbiguousValue
 from underrun.text import printable
 
 MAX_FILE_BYTES = 256 * 1024
-MAX_QUOTED_CHARACTERS = 120
+MAX_QUOTED = 120
 _NULL = "tag:yaml.org,2002:null"
 R = TypeVar("R", bound=Record)
 
@@ -70,7 +70,7 @@ class _Reader:
             full_key, mark = f"{name}.{key}" if name else key, key_node.start_mark
             if key not in known:
                 advice = self._suggest(key, name, list(known))
-                raise self._mistake(mark, f"unknown key {_shorten(full_key)}. {advice}")
+                raise self._mistake(mark, f"unknown key {full_key[:MAX_QUOTED]}. {advice}")
             if key in lines:
                 message = f"{full_key} is given twice, first on line {lines[key]}. Keep one."
                 raise self._mistake(mark, message)
@@ -106,7 +106,7 @@ class _Reader:
     def _suggest(self, key: str, section: str, siblings: list[str]) -> str:
         if ":" in key:
             return "Put a space after the colon."
-        plain = _shorten(key).lower().replace("-", "_")
+        plain = key[:MAX_QUOTED].lower().replace("-", "_")
         everywhere = [full for full in all_keys(self.root) if f".{full}".endswith(f".{plain}")]
         if everywhere and plain not in siblings:
             return f"Did you mean {' or '.join(everywhere)}? Indent each key under its section."
@@ -138,16 +138,12 @@ def _syntax_advice(error: yaml.MarkedYAMLError, text: str) -> str:
         return "YAML does not allow a tab here. Use spaces."
     problem = ", ".join(filter(None, (error.context, error.problem)))
     return (
-        f"not valid YAML ({_shorten(problem)}). "
+        f"not valid YAML ({problem[:MAX_QUOTED]}). "
         "Check the indentation, and put quotes around a value that begins with [, {, * or %."
     )
 
 
 def _describe(node: yaml.Node) -> str:
     if isinstance(node, yaml.ScalarNode):
-        return f"'{_shorten(node.value)}'"
+        return f"'{node.value[:MAX_QUOTED]}'"
     return "a list" if isinstance(node, yaml.SequenceNode) else "a section"
-
-
-def _shorten(text: str) -> str:
-    return text if len(text) <= MAX_QUOTED_CHARACTERS else text[:MAX_QUOTED_CHARACTERS] + "…"

@@ -71,10 +71,11 @@ def parse_argument(name: str, text: str, parser: Callable[[str], T]) -> T:
         raise UsageError(printable(f"{name} is '{text}'; expected {expected}.")) from None
 
 
-def duration(least: str) -> Callable[[str], float]:
+def duration(least: str, most_s: float = math.inf) -> Callable[[str], float]:
     def parse(text: str) -> float:
-        if not (seconds := _seconds(text)) >= _seconds(least):
-            raise ValueError(f"a duration of at least {least}, written like 30s, 5m or 1h30m")
+        if not _seconds(least) <= (seconds := _seconds(text)) <= most_s:
+            limits = least if most_s == math.inf else f"{least} and at most {most_s:g}s"
+            raise ValueError(f"a duration of at least {limits}, written like 30s, 5m or 1h30m")
         return seconds
 
     return parse

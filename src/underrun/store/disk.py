@@ -33,8 +33,7 @@ class Writer:
     """A file that takes its name on `commit`. Any failure discards it."""
 
     def __init__(self, path: Path, on_commit: Callable[[], None] = lambda: None) -> None:
-        self._path = path
-        self._on_commit = on_commit
+        self._path, self._on_commit = path, on_commit
         with explained("write", path):
             descriptor, self._partial = tempfile.mkstemp(PARTIAL_SUFFIX, ".", path.parent)
         self._file = os.fdopen(descriptor, "wb")
@@ -43,8 +42,9 @@ class Writer:
         with self._discarding_on_failure():
             self._file.write(data)
 
-    def commit(self) -> None:
+    def commit(self, last_data: bytes = b"") -> None:
         with self._discarding_on_failure():
+            self._file.write(last_data)
             self._file.flush()
             os.fsync(self._file.fileno())
             self._file.close()
@@ -72,9 +72,7 @@ class Writer:
 
 
 def write_file(path: Path, data: bytes) -> None:
-    writer = Writer(path)
-    writer.write(data)
-    writer.commit()
+    Writer(path).commit(data)
 
 
 def make_directory(path: Path) -> None:

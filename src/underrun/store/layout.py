@@ -1,4 +1,4 @@
-"""The stored format, as `docs/store.md` describes it. The directories are the truth."""
+"""The stored format, as `docs/store.md` describes it. The index only repeats it."""
 
 import contextlib
 import fcntl
@@ -96,10 +96,9 @@ class Layout:
         directory = self.directory(capture_id)
         # The record goes first, so that a crash leaves no listed capture without its evidence.
         with disk.explained("remove", directory):
-            if self._is_link(capture_id):
-                return
-            (directory / RECORD_FILE).unlink(missing_ok=True)
-        shutil.rmtree(directory, ignore_errors=True)
+            if not self._is_link(capture_id):
+                (directory / RECORD_FILE).unlink(missing_ok=True)
+                shutil.rmtree(directory, ignore_errors=True)
 
     def size_bytes(self, capture_id: str) -> int:
         total = 0

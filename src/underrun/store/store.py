@@ -98,9 +98,7 @@ class Store:
         return disk.Writer(path, on_commit=lambda: self._put(self.get(capture_id)))
 
     def write(self, capture_id: str, name: str, data: bytes) -> None:
-        writer = self.writer(capture_id, name)
-        writer.write(data)
-        writer.commit()
+        self.writer(capture_id, name).commit(data)
 
     def prune(
         self, max_size_bytes: int, max_age_s: float, owner_share: float, now: float
@@ -157,9 +155,8 @@ class Store:
         return None
 
     def save_state(self, name: str, data: bytes) -> None:
-        path = self._layout.state_path(name)
         self._layout.prepare()
-        disk.write_file(path, data)
+        disk.write_file(self._layout.state_path(name), data)
 
     def close(self) -> None:
         self._index.close()

@@ -50,9 +50,7 @@ def _guess_kind(event: Event, name: str) -> Kind:
         if pattern.match(name):
             return kind
     on_stream = (event.args and event.args.stream) or str(event.tid).startswith("stream")
-    if on_stream or event.pid == "CUDA functions":
-        return Kind.KERNEL
-    return Kind.OP
+    return Kind.KERNEL if on_stream or event.pid == "CUDA functions" else Kind.OP
 
 
 class Columns:
@@ -98,7 +96,7 @@ class Columns:
         self._serials.fromlist([i for a in args if (i := a.index) and 0 < i < 2**31])
 
     def is_thinned(self) -> bool:
-        """The profiler numbers host events without gaps, so a sample of them shows as one."""
+        """Whether events were left out of the file, which shows as gaps in their serial numbers."""
         steps = np.diff(np.unique(self._serials))
         return len(steps) > _THINNED_EVENTS and bool(steps.clip(max=100).mean() > _THINNED_STEP)
 
@@ -109,13 +107,9 @@ class Columns:
             kind = _kind(event)
             name = printable(_ADDRESS.sub("", (event.name or "(unnamed)")[:MAX_NAME_LENGTH]))
             lane = (printable(str(event.pid)[:40]), printable(str(event.tid)[:40]))
-            self._form_columns.append(
-                (
-                    self._names.setdefault(name, len(self._names)),
-                    kind,
-                    self.lanes.setdefault(lane, len(self.lanes)),
-                )
-            )
+            name_number = self._names.setdefault(name, len(self._names))
+            lane_number = self.lanes.setdefault(lane, len(self.lanes))
+            self._form_columns.append((name_number, kind, lane_number))
             counted = name if kind is Kind.OP and name in flops.FORMULAS else None
             self._form_details.append(kind if kind is Kind.COPY else counted)
             self._forms[key] = len(self._form_columns)
@@ -133,14 +127,14 @@ class Columns:
             amount[kind == Kind.OP] = 0
             amount[list(self._stated_flops)] = np.clip(list(self._stated_flops.values()), 0, 1e30)
         return Events(
-            names,
-            np.asarray(self._start),
-            np.asarray(self._duration),
-            name[form],
-            kind,
-            lane[form],
-            np.asarray(self._correlation),
-            amount,
+            names=names,
+            start=np.asarray(self._start),
+            end=np.asarray(self._duration),
+            name=name[form],
+            kind=kind,
+            lane=lane[form],
+            correlation=np.asarray(self._correlation),
+            amount=amount,
         )
 
 

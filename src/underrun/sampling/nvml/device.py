@@ -8,7 +8,7 @@ from underrun.records.samples import GpuSample
 from underrun.sampling.counters import COUNTERS
 from underrun.sampling.nvml import meters, readings
 from underrun.sampling.nvml.bounds import within_bounds
-from underrun.sampling.nvml.faults import explain, is_unsupported
+from underrun.sampling.nvml.faults import UNSUPPORTED, explain
 from underrun.sampling.nvml.processes import DeviceProcesses
 from underrun.sampling.nvml.readings import Fields, Handle, Reading
 
@@ -95,13 +95,12 @@ class GpuReader:
         for read in due:
             try:
                 fields |= within_bounds(read(self._handle))
-            except UnicodeDecodeError:  # A garbled name.
+            except (*UNSUPPORTED, UnicodeDecodeError):  # The last is a garbled name.
                 continue
             except nvml.NVMLError_GpuIsLost:
                 raise
             except nvml.NVMLError as error:
-                if not is_unsupported(error):
-                    fault = error.value
+                fault = error.value
         if vital and fault and not fields:
             raise nvml.NVMLError(fault)
         return fields

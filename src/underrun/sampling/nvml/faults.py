@@ -21,15 +21,11 @@ _REMEDIES = {
     nvml.NVML_ERROR_GPU_IS_LOST: f"The GPU is lost: it has fallen off the bus. {_RESET}",
     nvml.NVML_ERROR_RESET_REQUIRED: f"The GPU requires a reset. {_RESET}",
 }
-_UNSUPPORTED = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+UNSUPPORTED = (nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound)
+"""The GPU or the driver has no such reading, which is no fault."""
 
 
 def explain(error: nvml.NVMLError) -> str:
     return _REMEDIES.get(
         error.value, f'NVML answers "{error}". Check nvidia-smi, and look for an Xid in dmesg.'
     )
-
-
-def is_unsupported(error: nvml.NVMLError) -> bool:
-    """Whether the GPU or the driver merely has no such reading."""
-    return error.value in _UNSUPPORTED

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+import msgspec
 import pynvml as nvml
 
 from underrun.records.samples import GpuProcess, MigInstance
@@ -53,6 +54,4 @@ class DeviceProcesses:
         with suppress(nvml.NVMLError):
             number = fields["gpu_instance"] = nvml.nvmlDeviceGetGpuInstanceId(handle)
             fields |= self._gpm.setdefault(number, Gpm(number))(device)
-        fields = within_bounds(fields)
-        kept = {name: fields[name] for name in MigInstance.__struct_fields__ if name in fields}
-        return MigInstance(uuid, **kept)
+        return msgspec.convert({"uuid": uuid, **within_bounds(fields)}, MigInstance)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml as nvml
 
-from underrun.sampling.nvml.faults import is_unsupported
+from underrun.sampling.nvml.faults import UNSUPPORTED
 
 Handle = Any
 Fields = dict[str, Any]
@@ -69,9 +69,7 @@ def decoder(device: Handle) -> Fields:
 def memory(device: Handle) -> Fields:
     try:
         info = nvml.nvmlDeviceGetMemoryInfo(device, version=nvml.nvmlMemory_v2)
-    except nvml.NVMLError as error:
-        if not is_unsupported(error):
-            raise
+    except UNSUPPORTED:
         info = nvml.nvmlDeviceGetMemoryInfo(device)
     if not 0 < info.total <= _MAX_MEMORY_BYTES:
         return {}
