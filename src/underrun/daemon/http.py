@@ -9,7 +9,7 @@ from underrun.daemon.api import ApiRoutes
 from underrun.daemon.cluster import ClusterRoutes
 from underrun.daemon.pages import PageRoutes
 from underrun.daemon.webhook import WebhookSender
-from underrun.metrics import exposition
+from underrun.metrics import scrape
 from underrun.monitor.core import Monitor
 
 STALE_CYCLE_S = 10.0
@@ -24,9 +24,10 @@ def needs_restart(monitor: Monitor) -> str | None:
 
 
 def routes(monitor: Monitor, alerts: Alerts, webhook: WebhookSender) -> list[web.RouteDef]:
-    async def metrics(_: web.Request) -> web.Response:
-        body = exposition.render(monitor.snapshot(), dcgm_names=monitor.settings.metrics.dcgm_names)
-        return web.Response(body=body, headers={"Content-Type": exposition.CONTENT_TYPE})
+    async def metrics(request: web.Request) -> web.Response:
+        dcgm_names = monitor.settings.metrics.dcgm_names
+        registry = scrape.registry_of(monitor.snapshot(), dcgm_names=dcgm_names)
+        return scrape.respond(request, registry)
 
     async def health(request: web.Request) -> web.Response:
         fault = needs_restart(monitor)

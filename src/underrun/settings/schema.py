@@ -26,6 +26,8 @@ DAEMON_PORT = 19400
 
 
 class Sampling(Record, frozen=True):
+    """How often the GPUs and the host are read, and how long a reading may take."""
+
     interval_s: Period = 1.0
     timeout_s: Period = 5.0
 
@@ -47,21 +49,29 @@ class TriggerPolicy(Record, frozen=True):
 
 
 class Capturing(Record, frozen=True):
+    """What a capture records unless its request says otherwise."""
+
     steps: Annotated[int, values.whole_number(1, 1000)] = 5
 
 
 class Retention(Record, frozen=True):
+    """Limits on the stored captures."""
+
     max_size_bytes: Annotated[int, values.max_size] = 10 * 2**30
     max_age_s: Annotated[float, values.max_age] = 30 * 86400.0
     owner_share: Ratio = 0.5
 
 
 class Auth(Record, frozen=True):
+    """The files that hold the HTTP API's bearer tokens."""
+
     control_token_file: OptionalPath = None
     read_token_file: OptionalPath = None
 
 
 class Tls(Record, frozen=True):
+    """The HTTP server's certificate, and the authorities of the clients that it admits."""
+
     cert_file: OptionalPath = None
     key_file: OptionalPath = None
     client_ca_file: OptionalPath = None
@@ -71,7 +81,9 @@ class Tls(Record, frozen=True):
             raise ValueError("TLS needs a certificate. Set cert_file too.")
 
 
-class Webhook(Record, frozen=True):
+class WebhookSettings(Record, frozen=True):
+    """Where each verdict is posted, and in which form."""
+
     url: OptionalUrl = None
     url_file: OptionalPath = None
     format: Annotated[str, values.one_of("json", "slack")] = "json"
@@ -82,6 +94,8 @@ class Webhook(Record, frozen=True):
 
 
 class Metrics(Record, frozen=True):
+    """What a scrape holds beside the usual metrics."""
+
     dcgm_names: Switch = False
 
 
@@ -100,5 +114,5 @@ class BaseSettings(Record, frozen=True):
     auth: Auth = Auth()
     tls: Tls = Tls()
     external_url: OptionalUrl = None
-    webhook: Webhook = Webhook()
+    webhook: WebhookSettings = WebhookSettings()
     metrics: Metrics = Metrics()
