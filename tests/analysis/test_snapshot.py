@@ -1,6 +1,6 @@
 """The results of every recorded trace and capture stay as they are, unless changed on purpose.
 
-After such a change, run with `--regenerate` and read the difference.
+After such a change, run with `--update-golden` and read the difference.
 """
 
 import json
@@ -45,7 +45,7 @@ def test_a_recording_gives_the_results_that_it_gave(name, request):
     origin, _, relative = name.partition(":")
     folder = request.getfixturevalue("public_traces") if origin == "public" else FIXTURES
     found = results(judge(folder / relative))
-    if request.config.getoption("--regenerate", False):
+    if request.config.getoption("--update-golden"):
         EXPECTED[name] = found
         rows = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in EXPECTED.items())
         SNAPSHOT.write_text("{\n" + ",\n".join(rows) + "\n}\n")
