@@ -1,4 +1,4 @@
-# The daemon's settings, for /etc/underrun. docs/settings.md lists every key.
+# The daemon's settings, for /etc/underrun. docs/reference/settings.md lists every key.
 listen: 0.0.0.0:19400
 auth:
   control_token_file: control.token

@@ -1,4 +1,4 @@
-"""The fault run that `docs/soak.md` describes: PYTHONPATH=tests python benchmarks/soak"""
+"""The fault run that `docs/measurements.md` describes: PYTHONPATH=tests python benchmarks/soak"""
 
 import argparse
 import importlib

@@ -32,7 +32,7 @@ PANELS = {
 }
 EXAMPLES = [
     query
-    for page in ("metrics.md", "deploy.md")
+    for page in ("reference/metrics.md", "waste.md")
     for query in re.findall(r"```promql\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 ]
 EMPTY_JOB, OTHER_UID = "1234", 65534

@@ -90,7 +90,7 @@ def test_check_explains_a_mistake(tmp_path, text, complaint):
 
 
 def test_the_manual_gives_every_key():
-    manual = (Path(__file__).parents[2] / "docs" / "gateway.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/gateway.md").read_text()
     keys = set(all_keys(GatewaySettings))
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert leaves <= set(re.findall(r"`([a-z_.]+)`", manual))

@@ -1,11 +1,11 @@
-"""The tables of docs/metrics.md come from the catalogue. Run this file to write them afresh."""
+"""The tables of docs/reference/metrics.md come from the catalogue. Run this file to renew them."""
 
 from pathlib import Path
 
 from underrun.metrics.dcgm import DCGM
 from underrun.metrics.scrape import CATALOGUE
 
-MANUAL = Path(__file__).parents[2] / "docs/metrics.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/metrics.md"
 MARKER = "<!-- Generated from here on: python tests/metrics/test_manual.py -->\n"
 
 

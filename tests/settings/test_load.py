@@ -15,7 +15,7 @@ from underrun.settings import Address, read_token, values
 from underrun.settings.loader import all_keys, read_record
 from underrun.text import printable
 
-MANUAL = Path(__file__).parents[2] / "docs" / "settings.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/settings.md"
 SAMPLE = "# réglages\nlisten: 0.0.0.0:9\ntriggers:\n  warmup: 45s\n"
 fuzzing = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 

@@ -12,7 +12,7 @@ existingSecret: ""
 ipv6: false
 
 daemon:
-  # Any key of docs/settings.md, apart from listen, socket, data_dir, auth and tls.
+  # Any key of docs/reference/settings.md, apart from listen, socket, data_dir, auth and tls.
   settings: {}
   # On the node's own network.
   port: 19400

@@ -1,4 +1,4 @@
-"""The routes for people, scripts and Alertmanager. `docs/api.md` describes them."""
+"""The routes for people, scripts and Alertmanager. `docs/reference/api.md` describes them."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""The gateway's routes. `docs/gateway.md` describes them."""
+"""The gateway's routes. `docs/reference/gateway.md` describes them."""
 
 import asyncio
 import logging

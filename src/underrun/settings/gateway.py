@@ -1,4 +1,4 @@
-"""The gateway's settings. To add one, add a field here and a row to `docs/gateway.md`."""
+"""The gateway's settings. To add one, add a field here and a row to `docs/reference/gateway.md`."""
 
 from typing import Annotated
 

@@ -1,8 +1,8 @@
 """Every setting, with its default.
 
-To add one, add a field here and a row to `docs/settings.md`. A field's key is its name without
-the unit (`_s`, `_bytes`). Its type is a record, which makes a section, or is annotated with the
-parsers that turn the text into the value. A `tuple[..., ...]` of either takes a list.
+To add one, add a field here and a row to `docs/reference/settings.md`. A field's key is its name
+without the unit (`_s`, `_bytes`). Its type is a record, which makes a section, or is annotated with
+the parsers that turn the text into the value. A `tuple[..., ...]` of either takes a list.
 """
 
 from pathlib import Path
