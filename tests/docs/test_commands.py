@@ -64,7 +64,8 @@ class Shell(contextlib.ExitStack):
     def __init__(self, nvml):
         super().__init__()
         # pytest's own directories are too deep for a socket.
-        self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+        scratch = tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
+        self.directory = Path(self.enter_context(scratch))
         for name in ("docs", "tests"):
             (self.directory / name).symlink_to(ROOT / name)
         self._socket, self._nvml = self.directory / "underrun.sock", nvml
