@@ -45,6 +45,10 @@ def assert_undisturbed(job, status):
         ("swaps_tensors", "no shapes, as the job swaps tensors.*"),
         ("scripts_while_traced", None),
         ("profiles_its_python", "(no Python calls, as the job profiles them itself)?"),
+        ("times_out_under_a_lock", "no Python calls, as the job handles a timer's signal.*"),
+        ("raises_a_frozen_error", None),
+        ("reads_signatures", None),
+        ("steps_in_a_compiled_function", None),
     ],
 )
 def test_a_job_is_traced_and_notices_nothing(daemon, scenario, note):
@@ -67,6 +71,18 @@ def test_no_trace_begins_inside_a_range_of_the_jobs_that_could_not_close_in_it(d
     note = capture(daemon, steps=3)["note"]
     assert note == "no trace, as the job's steps end inside a range that stays open"
     assert_undisturbed(job, job.finish())
+
+
+@pytest.mark.parametrize(
+    "scenario", ["forks_in_torchscript", "first_forks_in_torchscript_while_traced"]
+)
+def test_no_trace_ends_while_a_task_of_torchs_thread_pool_runs(daemon, scenario):
+    job = daemon.train("lawful.py", scenario)
+    try:
+        notes = [capture(daemon, steps=3, **EVERY_FLAG)["note"] for _ in range(3)]
+    finally:
+        assert_undisturbed(job, job.finish())
+    assert notes[-1].startswith("no trace, as the job runs tasks on torch's thread pool")
 
 
 def test_training_may_move_to_another_thread_during_a_trace(daemon):

@@ -3,7 +3,10 @@
 import contextlib
 import copy
 import cProfile
+import dataclasses
 import gc
+import inspect
+import io
 import os
 import pstats
 import signal
@@ -288,6 +291,90 @@ def is_interrupted_as_it_forks():
 
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     loop.train(after_step)
+
+
+def forks_in_torchscript(when=lambda: True):
+    """Each task runs on torch's inter-op pool, and outlasts the step that began it."""
+    warnings.filterwarnings("ignore", ".*torch.jit")
+    unit = torch.jit.CompilationUnit("""
+def work(x: Tensor):
+    for _ in range(100):
+        x = torch.tanh(x @ x)
+    return x
+def begin(x: Tensor):
+    return torch.jit.fork(work, x)
+""")
+    tasks = []
+
+    def after_step(_):
+        if tasks or when():
+            tasks.append(unit.begin(torch.ones(256, 256)))
+        if len(tasks) > 2:
+            tasks.pop(0).wait()
+
+    loop.train(after_step)
+    for task in tasks:
+        task.wait()
+
+
+def first_forks_in_torchscript_while_traced():
+    forks_in_torchscript(when=loop.is_profiled)
+
+
+def times_out_under_a_lock():
+    """Python itself never runs a handler between the end of the body and the lock's release."""
+    lock = threading.Lock()
+
+    def after_step(_):
+        for _ in range(20 if loop.is_profiled() else 0):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.0001)
+                while True:
+                    with lock:
+                        pass
+            assert not lock.locked()
+
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    loop.train(after_step)
+
+
+def raises_a_frozen_error():
+    @dataclasses.dataclass(frozen=True)
+    class Refusal(Exception):
+        pass
+
+    class Unsaved:
+        def __reduce__(self):
+            raise Refusal
+
+    def after_step(_):
+        with contextlib.suppress(Refusal):
+            torch.save(Unsaved(), io.BytesIO())
+
+    loop.train(after_step)
+
+
+def reads_signatures():
+    assert inspect.getfullargspec(torch.save).args[:2] == ["obj", "f"]
+    assert inspect.getfullargspec(torch.nn.Module.train).args == ["self", "mode"]
+    loop.train()
+
+
+def steps_in_a_compiled_function():
+    """Its optimizer's step breaks the graph, so each trace stops inside the compiled region."""
+    warnings.simplefilter("ignore")
+    optimizer = torch.optim.SGD(loop.model.parameters())
+    step = torch.compiler.disable(optimizer.step)
+
+    @torch.compile(backend="eager")
+    def learn(batch):
+        loop.model(batch).square().mean().backward()
+        step()
+        return batch + 1
+
+    for _ in loop.steps():
+        learn(torch.ones(16))
+    print("done")
 
 
 globals()[sys.argv[1]]()

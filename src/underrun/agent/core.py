@@ -100,7 +100,7 @@ class Agent:
 
     def at_exit(self) -> None:
         if self.tracer is not None:
-            self.tracer.stop_for_good("the job exited")
+            failures.guarded(self.tracer.stop_for_good, "the job exited")
         if self._link is not None:
             self._link.finish()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from os import getpid
 from pickle import dumps
 from time import perf_counter, sleep
 from typing import Any
@@ -80,6 +81,8 @@ class MemoryHistory:
 
     def __init__(self) -> None:
         self._ours = not getattr(torch._C, "_cuda_isHistoryEnabled", lambda: True)()
+        self._pid = getpid()
+        """A forked child undoes its parent's hooks too, and must not call CUDA for that."""
 
     def start(self) -> None:
         if self._ours:
@@ -89,10 +92,13 @@ class MemoryHistory:
 
     def snapshot(self) -> bytes:
         """For PyTorch's memory viewer."""
-        return dumps(torch.cuda.memory._snapshot())
+        return dumps(torch.cuda.memory._snapshot()) if getpid() == self._pid else b""
+
+    def leave_to_the_job(self, *_: object) -> None:
+        self._ours = False
 
     def stop(self) -> None:
-        if self._ours:
+        if self._ours and getpid() == self._pid:
             torch.cuda.memory._record_memory_history(enabled=None)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from ..protocol import MAX_EVENTS
-from . import cuda, kineto, open_ranges
+from . import cuda, kineto, open_ranges, thread_pool
 from .recorder import Recorder, low_median
 
 EVENTS_PER_NODE = 28
@@ -47,6 +47,8 @@ class Guards:
             return self.closed_because
         if self.open_ranges.unknown_end:
             return open_ranges.STILL_OPEN
+        if thread_pool.states():
+            return "the job runs tasks on torch's thread pool, which a trace's end would crash"
         injected = os.environ.get("CUDA_INJECTION64_PATH", "").strip().lower() not in ("", "none")
         if injected or os.environ.get("KINETO_USE_DAEMON"):
             return "another tool (Nsight or dynolog) holds the profiler"

@@ -26,7 +26,7 @@ import torch
 from torch.autograd import _add_metadata_json, _profiler_enabled
 from torch.autograd.profiler import profile, record_function
 
-from . import atomic, cuda, garbage, get_ident
+from . import atomic, cuda, garbage, get_ident, thread_pool
 from .patching import Before, Patch
 from .python_calls import PythonCalls
 from .request import Options
@@ -210,6 +210,8 @@ class Session:
         if not enabled_here():
             self._enable()
         try:
+            self._silence_warnings()
+            thread_pool.wait_until_idle()
             if self.on_gpu:
                 cuda.synchronize()
         finally:
@@ -246,7 +248,7 @@ class Session:
         gc.callbacks.append(marker)
 
     def _silence_warnings(self) -> None:
-        """torch would write to the job's stderr when it frees a block from before the trace."""
+        """torch warns on the job's stderr of blocks older than the trace, and of open ranges."""
         library = os.path.join(os.path.dirname(torch.__file__), "lib", "libc10.so")
         with contextlib.suppress(OSError, ValueError):  # A build that logs through glog.
             level = ctypes.c_int.in_dll(ctypes.CDLL(library), "FLAGS_caffe2_log_level")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -52,7 +54,9 @@ def _wrapper(original: Callable[..., Any], before: Before) -> Callable[..., Any]
             return original(*args, **kwargs)
         except BaseException as error:
             # From Python 3.11, this leaves the wrapper out of the traceback that the job prints.
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            traceback = error.__traceback__
+            BaseException.with_traceback(error, traceback and traceback.tb_next)
+            del traceback  # It holds this frame.
             raise
         finally:
             if after is not None:
@@ -61,4 +65,6 @@ def _wrapper(original: Callable[..., Any], before: Before) -> Callable[..., Any]
     # TorchScript reads the original's source, and looks its names up in the wrapper's globals.
     scope = getattr(original, "__globals__", wrapper.__globals__)
     moved = FunctionType(wrapper.__code__, scope, closure=wrapper.__closure__)
+    with contextlib.suppress(ValueError):  # A function of C may have none.
+        moved.__dict__["__signature__"] = inspect.signature(original)
     return functools.update_wrapper(moved, original)

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator
 from json import dumps
 from os import getpid
+from signal import SIGALRM, SIGPROF, SIGVTALRM, getsignal
 from threading import get_native_id
 from time import time_ns
 from types import FrameType
@@ -26,6 +27,18 @@ _FIELDS = 4
 """Of each entry: the time, then a file, a line and a name. A return has no name."""
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+>$")
+
+
+def refusal() -> str | None:
+    """Why Python calls may not be recorded on this thread."""
+    if sys.version_info < (3, 11):
+        return "before Python 3.11, recording them undoes other threads' writes to closures"
+    if sys.getprofile() is not None:
+        return "the job profiles them itself"
+    # A handler that raises in our callback skips the C call that follows, such as a lock's release.
+    if any(callable(getsignal(timer)) for timer in (SIGALRM, SIGVTALRM, SIGPROF)):
+        return "the job handles a timer's signal, which could then leave a lock held"
+    return None
 
 
 class PythonCalls:

@@ -7,13 +7,14 @@ throws `Interrupted` into it.
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Generator
 from time import perf_counter, thread_time
 from typing import Any
 
+import torch
+
 from ..protocol import LONG_STEP_S, MAX_EVENTS
-from . import cuda, kineto
+from . import cuda, kineto, python_calls
 from .guards import GPU_EVENTS_PER_HOST_EVENT, Guards
 from .open_ranges import STILL_OPEN
 from .patching import Before
@@ -145,9 +146,9 @@ class Script:
     def _safe_options(self) -> Options:
         request, notes = self.capture.request, self.capture.notes
         stacks, shapes = request.stacks, request.shapes or request.flops
-        if stacks and sys.getprofile() is not None:
+        if stacks and (refusal := python_calls.refusal()):
             stacks = False
-            notes.append("no Python calls, as the job profiles them itself")
+            notes.append(f"no Python calls, as {refusal}")
         if shapes and self._guards.swaps_tensors:
             shapes = False
             notes.append("no shapes, as the job swaps tensors, which fails while they are recorded")
@@ -180,6 +181,8 @@ class Script:
         session.on_stop(history.stop)
         session.on_stop(take_snapshot)
         history.start()
+        for name in ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"):
+            session.patch(torch._C, name, history.leave_to_the_job)
 
     def _record_a_step(self, session: kineto.Session) -> Steps:
         number, name = self._recorder.steps, session.open_range(_STEP, "unfinished step")
