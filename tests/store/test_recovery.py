@@ -2,7 +2,6 @@ import errno
 import os
 import random
 import shutil
-import sqlite3
 import subprocess
 import sys
 from contextlib import closing
@@ -30,40 +29,12 @@ def test_opening_fails_what_was_recording_and_clears_partial_files(store, reopen
     assert sorted(os.listdir(notes.parent)) == [record.id, "notes"]
 
 
-def spoil_rows(index):
-    with closing(sqlite3.connect(index)) as db, db:
-        db.execute("UPDATE captures SET record = x'7b'")
-
-
-@pytest.mark.parametrize("while_open", [False, True])
-@pytest.mark.parametrize(
-    "damage",
-    [
-        Path.unlink,
-        spoil_rows,
-        lambda index: index.write_bytes(b""),
-        lambda index: index.write_bytes(b"junk" * 5000),
-        lambda index: os.truncate(index, index.stat().st_size // 2),
-    ],
-)
-def test_a_damaged_index_is_rebuilt(store, data, reopen, damage, while_open):
+def test_a_capture_that_was_removed_by_hand_is_not_listed(store, reopen):
     for number in (1, 2):
         add(store, capture(number))
-    damage(data / "index.sqlite")
-    store = store if while_open else reopen()
-    add(store, capture(3))
-    assert numbers(store) == [3, 2, 1]
-
-
-def test_an_index_that_is_behind_catches_up(store, data, reopen):
-    add(store, capture(1))
-    add(store, capture(2))
-    old = (data / "index.sqlite").read_bytes()
     shutil.rmtree(store.directory(capture(1).id))
-    store.save(changed := replace(capture(2), reason="other"))
-    add(store, capture(3))
-    (data / "index.sqlite").write_bytes(old)
-    assert reopen().list() == [capture(3), changed]
+    assert (numbers(store), store.get("0001")) == ([2], None)
+    assert numbers(reopen()) == [2]
 
 
 def test_a_damaged_record_is_listed_as_failed_and_keeps_its_files(store, reopen):
@@ -145,14 +116,12 @@ def test_a_store_opens_and_is_pruned_on_a_full_disk(small_disk, store, reopen):
     add(store, capture(2))
     store.save(capture(3, state="recording"))
     store.close()
-    (small_disk / "index.sqlite").unlink()
     fill(small_disk)
     store = reopen()
     assert [record.state for record in store.list()] == ["failed", "done", "done"]
     store.prune(100_000, DAY, 1, NOW)
     add(store, capture(4), size=50_000)
     assert numbers(store) == [4, 3, 2]
-    assert (small_disk / "index.sqlite").stat().st_size > 0
 
 
 def test_a_read_only_disk_is_listed_and_used_once_it_is_writable(small_disk, store, reopen):

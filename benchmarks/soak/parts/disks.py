@@ -90,11 +90,11 @@ class Trial:
 
     def damage(self, data_dir, chance, restart):
         def spoil_all():
-            for path in (data_dir / "index.sqlite", *data_dir.glob("state/*")):
+            for path in data_dir.glob("state/*"):
                 spoil(path, chance)
 
         self.restart(spoil_all) if restart else spoil_all()
-        self.expect_a_trace(f"index and state damaged {'at start' if restart else 'while open'}")
+        self.expect_a_trace(f"state damaged {'at start' if restart else 'while open'}")
 
 
 def spoil(path, chance):
@@ -136,7 +136,7 @@ def small_disk():
 
 
 def read_only(disk):
-    """A remount is refused while the index is open, so a read-only view covers the disk."""
+    """A remount is refused while a file is being written, so a read-only view covers the disk."""
     return mounted(disk, "--bind", "-o", "ro", disk)
 
 

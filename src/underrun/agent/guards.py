@@ -47,7 +47,7 @@ class Guards:
             return self.closed_because
         if self.open_ranges.unknown_end:
             return open_ranges.STILL_OPEN
-        if thread_pool.states():
+        if thread_pool.threads():
             return "the job runs tasks on torch's thread pool, which a trace's end would crash"
         injected = os.environ.get("CUDA_INJECTION64_PATH", "").strip().lower() not in ("", "none")
         if injected or os.environ.get("KINETO_USE_DAEMON"):

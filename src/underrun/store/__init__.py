@@ -1,4 +1,4 @@
-"""Keeps captures on the disk: one directory each, with an index that can be rebuilt."""
+"""Keeps captures on the disk, in one directory each."""
 
 from underrun.store.disk import Writer
 from underrun.store.store import Store

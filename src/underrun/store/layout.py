@@ -1,4 +1,4 @@
-"""The stored format, as `docs/store.md` describes it. The index only repeats it."""
+"""The stored format, as `docs/store.md` describes it."""
 
 import contextlib
 import fcntl

@@ -16,13 +16,14 @@ Limit = Literal["max_age", "owner_share", "max_size"]
 
 
 class DiskUse(Record, frozen=True):
-    """What retention needs to know of a capture."""
+    """What the store keeps in memory of a capture, to list and prune without reading them all."""
 
     id: str
     owner: str
     created_at: float
     recording: bool
     size_bytes: int
+    job_id: str = ""
 
 
 class Clock(Record, frozen=True):

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from underrun.errors import UnderrunError
 from underrun.records.captures import Capture
 from underrun.store import disk, retention
-from underrun.store.index import Index
 from underrun.store.layout import Layout
 from underrun.text import duration, size
 
@@ -35,8 +34,8 @@ class Store:
         self._layout = Layout(data_dir)
         self._unsaved: dict[str, Capture] = {}
         """Failed captures that are listed, and wait for the disk to take them."""
+        self._index: dict[str, retention.DiskUse] = {}
         try:
-            self._index = Index(data_dir / "index.sqlite", self._scan)
             self._recover()
         except BaseException:
             self._layout.close()
@@ -55,22 +54,23 @@ class Store:
             self._keep_as_failed(capture, str(error))
             raise
         self._unsaved.pop(capture.id, None)
-        self._index.return_to_disk()
         self._put(capture)
 
     def get(self, capture_id: str, owner: str | None = None) -> Capture | None:
         """By its id, or by a beginning or an end of it that no other capture of `owner` has."""
-        if not (capture_id and capture_id.isascii() and capture_id.isprintable()):
-            return None
-        matches = self._index.captures(owner, None, capture_id)
-        exact = [capture for capture in matches if capture.id == capture_id]
-        return (exact or matches)[0] if exact or len(matches) == 1 else None
+        ids = [use.id for use in self._index.values() if owner in (None, use.owner)]
+        if capture_id not in ids:
+            ids = [id_ for id_ in ids if id_.startswith(capture_id) or id_.endswith(capture_id)]
+            return self._read(ids[0]) if capture_id and len(ids) == 1 else None
+        return self._read(capture_id)
 
     def list(
         self, owner: str | None = None, limit: int | None = None, job_id: str | None = None
     ) -> builtins.list[Capture]:
         """Newest first."""
-        return self._index.captures(owner, limit, job_id=job_id)
+        uses = sorted(self._index.values(), key=lambda use: (use.created_at, use.id), reverse=True)
+        ids = [u.id for u in uses if owner in (None, u.owner) and job_id in (None, u.job_id)]
+        return [*filter(None, map(self._read, ids[:limit]))]
 
     def directory(self, capture_id: str) -> Path:
         return self._layout.directory(capture_id)
@@ -102,11 +102,10 @@ class Store:
         self, max_size_bytes: int, max_age_s: float, owner_share: float, now: float
     ) -> builtins.list[str]:
         """Applies retention, and returns the ids that it removed. Call it at least hourly."""
-        uses = {use.id: use for use in self._index.disk_use()}
-        newest = max((use.created_at for use in uses.values()), default=now)
+        newest = max((use.created_at for use in self._index.values()), default=now)
         self._clock = (self._clock or retention.Clock(newest)).advanced_to(now, max_age_s)
         removals = retention.select_removals(
-            uses.values(),
+            self._index.values(),
             now=now,
             expired_before=now - max_age_s if self._clock.jumped_at is None else -math.inf,
             max_size_bytes=max_size_bytes,
@@ -127,8 +126,7 @@ class Store:
                 failure = error
                 continue
             self._unsaved.pop(capture_id, None)
-            self._index.delete(capture_id)
-            use = uses[capture_id]
+            use = self._index.pop(capture_id)
             log.info(
                 "Retention removed capture %s of %s (%s, %s old) to keep within retention.%s, %s",
                 capture_id, use.owner, size(use.size_bytes),
@@ -144,7 +142,7 @@ class Store:
 
     def size_bytes(self) -> int:
         """Of the captures' files."""
-        return sum(use.size_bytes for use in self._index.disk_use())
+        return sum(use.size_bytes for use in self._index.values())
 
     def load_state(self, name: str) -> bytes | None:
         path = self._layout.state_path(name)
@@ -157,12 +155,18 @@ class Store:
         disk.write_file(self._layout.state_path(name), data)
 
     def close(self) -> None:
-        self._index.close()
         self._layout.close()
 
     def _put(self, capture: Capture | None) -> None:
         if capture:
-            self._index.put(capture, self._layout.size_bytes(capture.id))
+            self._index[capture.id] = retention.DiskUse(
+                id=capture.id,
+                owner=capture.job.owner,
+                created_at=capture.created_at,
+                recording=capture.state == "recording",
+                size_bytes=self._layout.size_bytes(capture.id),
+                job_id=capture.job.id,
+            )
 
     def _keep_as_failed(self, capture: Capture, cause: str) -> None:
         stored = self.get(capture.id)
@@ -174,22 +178,17 @@ class Store:
             self._unsaved[capture.id] = capture
             self._put(capture)
 
-    def _scan(self) -> Iterator[tuple[Capture, int]]:
-        for capture_id in {*self._layout.ids(), *self._unsaved}:
-            self._on_progress()
-            if capture := self._unsaved.get(capture_id) or self._layout.read(capture_id):
-                yield capture, self._layout.size_bytes(capture_id)
+    def _read(self, capture_id: str) -> Capture | None:
+        self._on_progress()
+        return self._unsaved.get(capture_id) or self._layout.read(capture_id)
 
     def _recover(self) -> None:
-        """Clears up after a daemon that was killed."""
-        finished = {use.id for use in self._index.disk_use() if not use.recording}
+        """Indexes the captures, and clears up after a daemon that was killed."""
         for capture_id in self._layout.ids():
-            self._on_progress()
             disk.remove_partial_files(self.directory(capture_id))
-            if capture_id in finished:
-                continue
+            self._put(capture := self._read(capture_id))
             with contextlib.suppress(UnderrunError):
-                if (capture := self._layout.read(capture_id)) is None:
+                if capture is None:
                     self._layout.remove(capture_id)
                     log.info("Removed %s, which held no capture.json", self.directory(capture_id))
                 elif capture.state == "recording":
