@@ -26,17 +26,23 @@ def send_file(connection, capture_id, kind, data):
         connection.send_frame(chunk)
 
 
-def answer_capture(daemon, respond, ask=None):
-    """Registers this process and has it captured. `respond` gets the connection and the id."""
+@contextlib.contextmanager
+def registered(daemon):
+    """This process as a job that has made steps. Yields its connection."""
 
-    def registered():
+    def is_listed():
         return any(p["pid"] == os.getpid() and p["steps"] for p in daemon.processes())
 
-    with ThreadPoolExecutor() as pool, contextlib.closing(connect(daemon.socket)) as connection:
+    with contextlib.closing(connect(daemon.socket)) as connection:
         report(connection)
-        wait_until(registered, "the report")
+        wait_until(is_listed, "the report")
+        yield connection
+    wait_until(lambda: not is_listed(), "the agent to leave")
+
+
+def answer_capture(daemon, respond, ask=None):
+    """Registers this process and has it captured. `respond` gets the connection and the id."""
+    with ThreadPoolExecutor() as pool, registered(daemon) as connection:
         asked = pool.submit(ask or daemon.capture, os.getpid())
         respond(connection, connection.receive()["id"])
-        capture = asked.result()
-    wait_until(lambda: not registered(), "the agent to leave")
-    return capture
+        return asked.result()

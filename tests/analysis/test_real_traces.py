@@ -27,7 +27,9 @@ def test_a_fault_planted_on_a_gpu_is_named(fault, cause, variant, fix, measured,
     analysis = analyze([recorded(fault)])
     verdict = analysis.verdict
     assert (verdict.cause, verdict.variant, verdict.fixes[0].id) == (cause, variant, fix)
-    assert {key: verdict.measurements[key] for key in measured} == pytest.approx(measured, rel=0.01)
+    for key, value in measured.items():
+        expected = value if isinstance(value, str | bool) else pytest.approx(value, rel=0.01)
+        assert verdict.measurements[key] == expected, key
     assert sum(analysis.breakdown_us.values()) == pytest.approx(analysis.window_us)
     assert (analysis.step_count, analysis.warnings) == (3, ())
     assert "H200" in analysis.gpu.name
