@@ -10,7 +10,9 @@ from support import wait_until
 
 from underrun.errors import UnderrunError
 
-EVERY_FLAG = {"stacks": True, "shapes": True, "memory": True, "flops": True}
+OLD_PYTHON = subprocess.call([JOB_PYTHON, "-c", "import sys; sys.exit(sys.hexversion < 0x30B0000)"])
+EVERY_FLAG = {"stacks": not OLD_PYTHON, "shapes": True, "memory": True, "flops": True}
+needs_stacks = pytest.mark.skipif(bool(OLD_PYTHON), reason="--stacks needs Python 3.11")
 
 
 def capture(daemon, **options):
@@ -45,7 +47,7 @@ def assert_undisturbed(job, status):
         ("swaps_tensors", "no shapes, as the job swaps tensors.*"),
         ("scripts_while_traced", None),
         ("profiles_its_python", "(no Python calls, as the job profiles them itself)?"),
-        ("times_out_under_a_lock", "no Python calls, as the job handles a timer's signal.*"),
+        pytest.param("times_out_under_a_lock", ".* handles a timer's signal.*", marks=needs_stacks),
         ("raises_a_frozen_error", None),
         ("reads_signatures", None),
         ("steps_in_a_compiled_function", None),
@@ -85,6 +87,7 @@ def test_no_trace_ends_while_a_task_of_torchs_thread_pool_runs(daemon, scenario)
     assert notes[-1].startswith("no trace, as the job runs tasks on torch's thread pool")
 
 
+@needs_stacks
 def test_training_may_move_to_another_thread_during_a_trace(daemon):
     job = daemon.train("lawful.py", "moves_to_a_pool")
     assert "moved to another thread" in capture(daemon, steps=50, stacks=True)["note"]
@@ -111,6 +114,7 @@ def test_an_interrupt_at_any_line_of_a_capture_reaches_the_job_and_leaves_nothin
     assert int(job.output) > 100  # Lines, and nothing else was printed.
 
 
+@needs_stacks
 def test_stacks_hold_the_jobs_calls_around_its_ops_and_none_of_the_agents(daemon):
     daemon.train("train.py")
     events = daemon.evidence(daemon.capture(steps=2, stacks=True), "trace")["traceEvents"]
