@@ -24,6 +24,7 @@ from msgspec.structs import replace
 from underrun.analysis import analyze
 from underrun.analysis.reader import archives, source
 from underrun.errors import UnderrunError
+from underrun.report import digest
 
 STORE = Path(__file__).parents[1] / "fixtures" / "store-1"
 LATE = 2
@@ -160,6 +161,13 @@ def test_a_rank_counts_once_by_its_last_whole_trace(expected, tmp_path):
     analysis = analyze([write(tmp_path, files("step10-rank{}.json") | others)])
     assert figures(analysis) == expected
     assert "2 traces: step11-rank1.json, step9-rank0.json" in analysis.warnings[0]
+
+
+def test_a_joined_trace_that_is_cut_before_its_rank_is_named_as_the_cause(analyze_bytes):
+    joined = b"".join(map(metadata_last, reversed(TRACES)))
+    about_the_job, about_the_trace = digest.warnings(analyze_bytes(joined[:-500]))
+    assert "(part 4) is cut short and lacks its rank" in about_the_job
+    assert about_the_trace.startswith("Rank 0: The file is cut short")
 
 
 def test_the_recordings_in_an_archive_are_not_mixed(analyze_bytes):

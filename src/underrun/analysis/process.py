@@ -68,6 +68,7 @@ def measure(raw: Trace, file: str, max_spans: int = timeline.MAX_SPANS) -> Measu
         flops=totals.flop_figures(trace, steps),
         timeline=timeline.draw(trace, account, max_spans),
         host_only=trace.host_only,
+        cut_short=raw.cut_short,
     )
     return Measured(analysis, tuple(inconclusive.flaws(trace)))
 

@@ -35,8 +35,9 @@ def combine(analyses: Sequence[TraceAnalysis], nodes: Sequence[CapturedNode] = (
 
 
 def _warnings(ranks: Sequence[TraceAnalysis], steps: int) -> list[str]:
-    numbers = {analysis.rank for analysis in ranks} - {None}
-    if len(numbers) < len(ranks):
+    if cut := next((a for a in ranks if a.cut_short and a.rank is None), None):
+        return [f"{cut.file} is cut short and lacks its rank, so no straggler was looked for."]
+    if len({analysis.rank for analysis in ranks} - {None}) < len(ranks):
         return ["The traces are not each of a different rank, so no straggler was looked for."]
     warnings = []
     if not steps and len(ranks) > 1 and not all(analysis.history for analysis in ranks):

@@ -19,7 +19,6 @@ _MOST_NAMED = 3
 class Candidate:
     place: Place
     analysis: TraceAnalysis
-    whole: bool
 
 
 def one_for_each_rank(
@@ -59,7 +58,7 @@ def _preference(candidate: Candidate) -> tuple[bool, str, int]:
     """Later is better. In names, `step10` comes after `step9`."""
     place = candidate.place
     name = re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(place.file / place.member))
-    return candidate.whole, name, place.number
+    return not candidate.analysis.cut_short, name, place.number
 
 
 def _content(candidate: Candidate) -> Hashable:

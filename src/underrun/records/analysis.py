@@ -162,6 +162,8 @@ class TraceAnalysis(Record, frozen=True, tag_field="kind", tag="trace"):
     """Of a captured process. One that gave no trace has only this and the verdict."""
     host_only: bool = False
     """The process uses a GPU, and the trace does not show it."""
+    cut_short: bool = False
+    """The file ends before the trace's last event."""
 
 
 class RankLag(Record, frozen=True):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import count
 from typing import NamedTuple, TypeVar
 
 from underrun import gains, text
@@ -103,8 +104,10 @@ def main_loss(breakdown_us: Mapping[Part, float]) -> Share | None:
 
 
 def ranks(job: JobAnalysis) -> list[Rank]:
-    lags = {lag.rank: lag for lag in job.lags}
-    numbers = [i if trace.rank is None else trace.rank for i, trace in enumerate(job.ranks)]
+    """A trace that does not give its rank gets the lowest number that is free."""
+    lags, taken = {lag.rank: lag for lag in job.lags}, {trace.rank for trace in job.ranks}
+    free = (number for number in count() if number not in taken)
+    numbers = [next(free) if trace.rank is None else trace.rank for trace in job.ranks]
     return [Rank(i, number, job.ranks[i], lags.get(number)) for i, number in enumerate(numbers)]
 
 
