@@ -13,25 +13,18 @@ def max_speedup(analysis: Analysis, cause: Cause, rank: int | None) -> float | N
     """The most that removing a verdict's cause could gain."""
     if not (about(cause).is_fault and about(cause).meaning):  # It takes no share of the time.
         return None
-    if stalled := _stalled_ratio(analysis, cause, rank):
-        return speedup(stalled)
+    stalled = [
+        stall.ratio
+        for process in analysis.ranks
+        if process.history and process.history.decides and rank in (None, process.rank)
+        for stall in process.history.stalls
+        if cause in (stall.cause, "straggler")
+    ]
+    if analysis.history_decides and any(stalled):
+        return speedup(max(stalled))
     lost, total = analysis.breakdown_us.get(cause, 0), sum(analysis.breakdown_us.values())
     for lag in analysis.lags if isinstance(analysis, JobAnalysis) else ():
         # The mean over ranks would understate this: the straggler itself never waits.
         if cause == "straggler" and lag.rank == rank:
             lost, total = lag.late_us, lag.step_us
     return speedup(lost / total) if total - lost >= 1 else None
-
-
-def _stalled_ratio(analysis: Analysis, cause: Cause, rank: int | None) -> float | None:
-    """What the cause takes, where the history decided the verdict."""
-    if isinstance(analysis, JobAnalysis) and not analysis.history_decides:
-        return None
-    ratios = [
-        stall.ratio
-        for process in (analysis.ranks if isinstance(analysis, JobAnalysis) else [analysis])
-        if process.history and process.history.decides and rank in (None, process.rank)
-        for stall in process.history.stalls
-        if cause in (stall.cause, "straggler")
-    ]
-    return max(ratios, default=None)

@@ -1,20 +1,22 @@
-"""The analysis of a stored capture: each process's trace, weighed with its history."""
+"""The analysis of a stored capture: each process's trace, judged together with its history."""
 
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from underrun import stored
 from underrun.analysis import ranks
 from underrun.analysis.attribution.history import COLUMNS
 from underrun.analysis.evidence import files
 from underrun.analysis.evidence.history import RecordingView
 from underrun.analysis.figures import timeline
-from underrun.analysis.process import NO_TRACE, Measured, judge, measure
+from underrun.analysis.process import NO_TRACE, judge, measure
 from underrun.analysis.reader import read
 from underrun.analysis.reader.source import Unreadable
 from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis, TraceAnalysis
 from underrun.records.captures import CONTEXT_FILE, Capture, CapturedProcess
+from underrun.records.findings import Finding
 from underrun.records.recording import NodeContext, Recording
 from underrun.text import printable
 
@@ -26,7 +28,9 @@ def analyze_capture(capture: Capture, directory: Path) -> Analysis:
     """Raises `UnderrunError` unless some process gave a trace with a whole step, or stacks."""
     warnings = []
     try:
-        context = files.read_context(directory / CONTEXT_FILE)
+        context = stored.decode(
+            CONTEXT_FILE, directory / CONTEXT_FILE, NodeContext, files.MAX_BYTES
+        )
     except UnderrunError as error:
         context = NodeContext()
         warnings.append(f"The daemon's samples were left out: {error}.")
@@ -46,9 +50,11 @@ def analyze_capture(capture: Capture, directory: Path) -> Analysis:
 def _analyze(
     capture: Capture, process: CapturedProcess, directory: Path, context: NodeContext
 ) -> TraceAnalysis:
-    (trace, flaws), recording, warnings = NO_TRACE, None, []
+    trace, recording, warnings = NO_TRACE, None, []
+    flaws: list[Finding] = []
     try:
-        trace, flaws = _measure(process, directory, len(capture.processes))
+        if "trace" in process.files:
+            trace, flaws = _measure(directory / process.files["trace"], len(capture.processes))
     except UnderrunError as error:
         warnings.append(printable(f"{process.files['trace']} {error}"))
     try:
@@ -71,13 +77,11 @@ def _analyze(
         RecordingView(capture, process, recording, context, span_s, COLUMNS, trace.step_count)
         for span_s in ((context.window_s,) if context.window_s else ASKED_WINDOWS_S)
     ]
-    return judge(Measured(trace, flaws), windows)
+    return judge(trace, flaws, windows)
 
 
-def _measure(process: CapturedProcess, directory: Path, processes: int) -> Measured:
-    if (name := process.files.get("trace")) is None:
-        return NO_TRACE
-    contents = read(directory / name)
+def _measure(path: Path, processes: int) -> tuple[TraceAnalysis, list[Finding]]:
+    name, contents = path.name, read(path)
     _, first = next(contents)
     if isinstance(first, Unreadable):
         raise first
@@ -88,4 +92,4 @@ def _measure(process: CapturedProcess, directory: Path, processes: int) -> Measu
         trace = replace(trace, warnings=(*trace.warnings, more))
     if not trace.step_count:
         raise UnderrunError("holds no whole step.")
-    return Measured(trace, flaws)
+    return trace, flaws

@@ -6,20 +6,20 @@ from underrun.analysis.decide.job import mean
 from underrun.analysis.figures.totals import TOP
 from underrun.analysis.phrases import percent, sentences, took
 from underrun.errors import UnderrunError
-from underrun.records.analysis import Analysis, Change, Comparison, JobAnalysis, TraceAnalysis
+from underrun.records.analysis import Analysis, Change, Comparison, TraceAnalysis, traced
 
 _MAX_CHANGES = 15
 # Two recordings of one job differ by about this much.
 _NOISE_SHARE = 0.03
-
-_Table = Callable[[TraceAnalysis, bool], Mapping[str, float]]
+_NO_TRACE = "A capture with no trace cannot be compared. See it with `underrun show`."
 
 
 def compare(before: Analysis, after: Analysis) -> Comparison:
-    sides = [_traced(side) for side in (before, after)]
+    if not all(sides := [traced(before.ranks), traced(after.ranks)]):
+        raise UnderrunError(_NO_TRACE)
     per_step = all(rank.step_us for side in sides for rank in side)
 
-    def tables(table: _Table) -> list[dict[str, float]]:
+    def tables(table: Callable[[TraceAnalysis, bool], dict[str, float]]) -> list[dict[str, float]]:
         return [mean(table(rank, per_step) for rank in side) for side in sides]
 
     old, new = tables(_parts)
@@ -29,7 +29,7 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
     return Comparison(
         summary=sentences(
             _pace("A step" if per_step else "The window", before_us, after_us),
-            _largest(parts, before_us),
+            parts and _largest(parts[0], before_us),
             f"The verdict is still {after.verdict.cause}."
             if before.verdict.cause == after.verdict.cause
             else f"The verdict went from {before.verdict.cause} to {after.verdict.cause}.",
@@ -47,16 +47,9 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
     )
 
 
-def _traced(analysis: Analysis) -> list[TraceAnalysis]:
-    ranks = analysis.ranks if isinstance(analysis, JobAnalysis) else (analysis,)
-    if traced := [rank for rank in ranks if rank.breakdown_us or not rank.history]:
-        return traced
-    raise UnderrunError("A capture with no trace cannot be compared. See it with `underrun show`.")
-
-
 def _parts(rank: TraceAnalysis, per_step: bool) -> dict[str, float]:
     accounts = [step.breakdown_us for step in rank.steps] if per_step else []
-    return {str(part): us for part, us in mean(accounts or [rank.breakdown_us]).items()}
+    return mean(accounts or [rank.breakdown_us])
 
 
 def _ops(rank: TraceAnalysis, per_step: bool) -> dict[str, float]:
@@ -102,12 +95,11 @@ def _pace(subject: str, before_us: float, after_us: float) -> str:
     return f"{change}: {after_us / before_us:,.2f} times as long."
 
 
-def _largest(parts: Sequence[Change], before_us: float) -> str | None:
-    for part in parts[:1]:
-        old, new = part.before_us or 0, part.after_us or 0
-        if abs(new - old) > _NOISE_SHARE * before_us:
-            return f"The largest change is in {part.name}, from {took(old)} to {took(new)}."
-    return None
+def _largest(part: Change, before_us: float) -> str | None:
+    old, new = part.before_us or 0, part.after_us or 0
+    if abs(new - old) <= _NOISE_SHARE * before_us:
+        return None
+    return f"The largest change is in {part.name}, from {took(old)} to {took(new)}."
 
 
 def _warnings(sides: Sequence[Sequence[TraceAnalysis]], per_step: bool) -> list[str]:

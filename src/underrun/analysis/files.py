@@ -80,7 +80,7 @@ def _analyze_file(
                 continue
             # How many traces an archive holds is known only at its end.
             spans = timeline.MAX_SPANS // min(files + len(found), ranks.MAX_TIMELINES)
-            found.append(Candidate(place, judge(measure(content, place.name, spans))))
+            found.append(Candidate(place, judge(*measure(content, place.name, spans))))
             del content  # Or it would stay in memory while the next is read.
     except Unreadable as error:
         return [], [(Place(file), error.with_traceback(None))]

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import convert
 from msgspec.structs import replace
 
 from underrun import gains
 from underrun.analysis import wording
-from underrun.analysis.attribution import history as history_attribution
+from underrun.analysis.attribution.history import HistoryAccount
 from underrun.analysis.attribution.trace import attribute_time, findings
 from underrun.analysis.decide.process import decide
 from underrun.analysis.decide.ranking import with_fixes
@@ -30,21 +30,11 @@ from underrun.text import counted, printable
 _LOST_WARNING_SHARE = 0.05
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_]?(\d{1,9})", re.IGNORECASE)
 _UNDECIDED = Verdict("inconclusive", "", "")
+NO_TRACE = TraceAnalysis(_UNDECIDED, warnings=(), window_us=0.0, breakdown_us={}, gpu=None)
 
 
-class Measured(NamedTuple):
-    """A trace's figures and findings, with no verdict and no sentence yet."""
-
-    analysis: TraceAnalysis
-    flaws: tuple[Finding, ...] = ()
-
-
-NO_TRACE = Measured(
-    TraceAnalysis(_UNDECIDED, warnings=(), window_us=0.0, breakdown_us={}, gpu=None)
-)
-
-
-def measure(raw: Trace, file: str, max_spans: int = timeline.MAX_SPANS) -> Measured:
+def measure(raw: Trace, file: str, max_spans: int) -> tuple[TraceAnalysis, list[Finding]]:
+    """A trace's figures and findings, with no verdict or sentence yet, and the trace's flaws."""
     trace = TraceView(raw)
     top_ops = totals.top_ops(trace)  # First, as it needs the most memory and the view grows.
     steps, account = find_steps(trace), attribute_time(trace)
@@ -70,26 +60,24 @@ def measure(raw: Trace, file: str, max_spans: int = timeline.MAX_SPANS) -> Measu
         host_only=trace.host_only,
         cut_short=raw.cut_short,
     )
-    return Measured(analysis, tuple(inconclusive.flaws(trace)))
+    return analysis, list(inconclusive.flaws(trace))
 
 
-def judge(measured: Measured, windows: Sequence[RecordingView] = ()) -> TraceAnalysis:
+def judge(
+    analysis: TraceAnalysis, flaws: Sequence[Finding], windows: Sequence[RecordingView] = ()
+) -> TraceAnalysis:
     """`windows` are views of the history to choose from, shortest first."""
-    analysis, flaws = measured
     if not windows:
         decision = decide(analysis, flaws)
     else:
-        found = map(history_attribution.find_stalls, reversed(windows))
-        stalls = max(found, key=history_attribution.Stalls.prominence)
-        history = stalls.history
-        located = (history_attribution.add_history_locations(f, stalls) for f in analysis.findings)
+        account = max(map(HistoryAccount, reversed(windows)), key=HistoryAccount.clarity)
+        history, located = account.history, tuple(map(account.add_locations, analysis.findings))
         on_a_gpu = analysis.host_only or bool(history.process.gpus) or history.uses_cuda
-        analysis = replace(
-            analysis, findings=tuple(located), host_only=on_a_gpu and not analysis.gpu
-        )
-        decision = decide(analysis, flaws, history_attribution.account(stalls))
+        analysis = replace(analysis, findings=located, host_only=on_a_gpu and not analysis.gpu)
+        decision = decide(analysis, flaws, account)
         # A line's time is drawn only if it was not found to be something else.
-        spent = stalls.spent if decision.stalls == stalls.findings else history.spent
+        spent = account.spent if decision.stalls == account.measured_stalls else history.spent
+        hang = decision.main.measurements | {"doing": decision.main.variant}
         record = History(
             pid=history.process.pid,
             step_count=history.recording.step_count or None,
@@ -99,27 +87,19 @@ def judge(measured: Measured, windows: Sequence[RecordingView] = ()) -> TraceAna
             stalls=_worded(decision.stalls),
             decides=decision.by_history,
             remarks=_worded(decision.remarks),
-            hang=_hang(decision.main),
+            hang=convert(hang, Hang) if decision.main.cause == "hang" else None,
             threads=() if analysis.step_count else chart.threads(history),
             chart=chart.draw(history, spent),
         )
         analysis = replace(analysis, history=record)
     bound = gains.max_speedup(analysis, decision.main.cause, None)
     verdict = replace(wording.process_verdict(decision, analysis), max_speedup=bound)
-    return replace(
-        analysis, verdict=verdict, findings=_worded(analysis.findings, analysis.window_us)
-    )
+    worded = _worded(analysis.findings, analysis.window_us)
+    return replace(analysis, verdict=verdict, findings=worded)
 
 
 def _worded(found: Sequence[Finding], window_us: float = 0.0) -> tuple[Finding, ...]:
     return tuple(wording.worded(with_fixes(finding, window_us)) for finding in found)
-
-
-def _hang(main: Finding) -> Hang | None:
-    if main.cause != "hang":
-        return None
-    signs = ("waits_for_peers", "stuck", "strayed", "silent")
-    return Hang(str(main.variant), **{sign: main.measurements[sign] for sign in signs})
 
 
 def _warnings(trace: TraceView) -> list[str]:

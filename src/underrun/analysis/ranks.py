@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from underrun import gains
 from underrun.analysis import wording
 from underrun.analysis.decide import job, straggler
-from underrun.records.analysis import JobAnalysis, TraceAnalysis
+from underrun.records.analysis import JobAnalysis, TraceAnalysis, traced
 from underrun.records.captures import CapturedNode
 
 MAX_TIMELINES = 8
@@ -16,11 +16,11 @@ MAX_TIMELINES = 8
 def combine(analyses: Sequence[TraceAnalysis], nodes: Sequence[CapturedNode] = ()) -> JobAnalysis:
     """The ranks may come from any `nodes`, with or without timelines."""
     ranks = sorted(analyses, key=lambda a: (a.rank is None, a.rank or 0, a.file))
-    traces = job.traced(ranks)
+    traces = traced(ranks) or ranks
     steps, late = len(straggler.common_steps(traces)[0]), straggler.find(traces)
     decision = job.decide(ranks, late, nodes)
     parts = job.mean(job.account(rank, late) for rank in traces)
-    drawn = sorted(ranks, key=lambda a: not (late and a is late.analysis))[:MAX_TIMELINES]
+    drawn = sorted(ranks, key=lambda a: not (late and a is late.decision.process))[:MAX_TIMELINES]
     analysis = JobAnalysis(
         verdict=wording.job_verdict(decision, nodes),
         ranks=tuple(a if any(a is d for d in drawn) else replace(a, timeline=None) for a in ranks),

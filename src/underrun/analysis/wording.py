@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from underrun.analysis import phrases
-from underrun.analysis.decide import ranking
-from underrun.analysis.decide.job import JobDecision
+from underrun.analysis.decide import JobDecision, ranking
 from underrun.analysis.decide.process import Decision
 from underrun.analysis.fixes import advice as advice_for
 from underrun.analysis.phrases import percent, quoted, sentences, took
@@ -20,28 +19,21 @@ from underrun.text import counted, duration
 
 
 def worded(finding: Finding) -> Finding:
-    fixes = tuple(_advised(fix, finding) for fix in finding.fixes)
-    return replace(
-        finding,
-        summary=sentences(RULES[finding.rule].describe(finding), _where(finding)),
-        advice=_advice(finding, (fix.advice for fix in fixes)),
-        location=finding.site_text,
-        fixes=fixes,
-    )
+    fixes = _advised(finding)
+    summary = sentences(RULES[finding.rule].describe(finding), _where(finding))
+    advice = _advice(finding, (fix.advice for fix in fixes))
+    return replace(finding, summary=summary, advice=advice, fixes=fixes)
 
 
 def process_verdict(decision: Decision, trace: TraceAnalysis) -> Verdict:
-    main, m = worded(decision.main), decision.main.measurements
-    fixes = tuple(_advised(fix, finding) for fix, finding in decision.remedies)
-    advice = [
-        sentences(
-            finding.cause not in ("", main.cause)
-            and fix.id == finding.fixes[0].id
-            and f"For the {percent(finding.ratio)} lost to {finding.cause}:",
-            fix.advice,
-        )
-        for fix, (_, finding) in zip(fixes, decision.remedies, strict=True)
-    ]
+    main, m = worded(decision.to_fix[0]), decision.main.measurements
+    fixes, advice = [], []
+    for finding in decision.to_fix:
+        if finding.fixes and finding.cause not in ("", main.cause):
+            advice.append(f"For the {percent(finding.ratio)} lost to {finding.cause}:")
+        for fix in _advised(finding):
+            fixes.append(fix)
+            advice.append(fix.advice)
     summary = sentences(
         main.summary,
         main.source != "trace" and main.time_us and phrases.pace(main),
@@ -54,7 +46,7 @@ def process_verdict(decision: Decision, trace: TraceAnalysis) -> Verdict:
         f"{percent(ranking.LESSER_SHARE)} of the last {duration(m['window_s'])}.",
         *(RULES[remark.rule].describe(remark) for remark in decision.remarks),
     )
-    return _verdict(main, summary, _advice(main, advice), main.location, fixes)
+    return _verdict(main, summary, _advice(main, advice), main.location, tuple(fixes))
 
 
 def job_verdict(decision: JobDecision, nodes: Sequence[CapturedNode]) -> Verdict:
@@ -75,7 +67,7 @@ def job_verdict(decision: JobDecision, nodes: Sequence[CapturedNode]) -> Verdict
         missing and f"This leaves out {counted(len(missing), 'node')}: {describe(missing)}.",
     )
     example = None if main.variant == "absent" else example  # Its rank only waits.
-    own = [_advised(fix, main) for fix in main.fixes] if has_own_words else []
+    own = _advised(main) if has_own_words else ()
     remarked = [fix for _, remark in decision.remarks for fix in remark.fixes]
     advice = sentences(
         has_own_words and RULES[main.rule].next_step(main),
@@ -94,8 +86,8 @@ def _verdict(
     return replace(Verdict(main.cause, summary, advice, location=location), **data)
 
 
-def _advised(fix: Fix, finding: Finding) -> Fix:
-    return replace(fix, advice=advice_for(fix.id, finding))
+def _advised(finding: Finding) -> tuple[Fix, ...]:
+    return tuple(replace(fix, advice=advice_for(fix.id, finding)) for fix in finding.fixes)
 
 
 def _advice(finding: Finding, fixes: Iterable[str]) -> str:

@@ -21,9 +21,7 @@ def join_summaries(capture: Capture, request: JoinRequest) -> tuple[Capture, Job
     nodes, summaries = _decode_summaries(request)
     if not summaries:
         raise UnderrunError(f"no node gave a summary: {describe(nodes)}")
-    analyses = [summary.analysis for summary in summaries]
-    ranks = [r for one in analyses for r in (one.ranks if isinstance(one, JobAnalysis) else [one])]
-    analysis = combine(ranks, nodes)
+    analysis = combine([rank for summary in summaries for rank in summary.analysis.ranks], nodes)
     parts = [summary.capture for summary in summaries]
     processes = [replace(process, files={}) for part in parts for process in part.processes]
     if len(processes) > MAX_PROCESSES:

@@ -5,6 +5,7 @@ Decode them as `Analysis`. Times are microseconds; a `start_us` counts from the 
 Every name in them comes from a trace, and is the user's text.
 """
 
+from collections.abc import Sequence
 from typing import Literal
 
 from underrun.records import Record
@@ -165,6 +166,15 @@ class TraceAnalysis(Record, frozen=True, tag_field="kind", tag="trace"):
     cut_short: bool = False
     """The file ends before the trace's last event."""
 
+    @property
+    def ranks(self) -> tuple["TraceAnalysis", ...]:
+        """With `history_decides`, this lets one process be read as a `JobAnalysis` is."""
+        return (self,)
+
+    @property
+    def history_decides(self) -> bool:
+        return bool(self.history and self.history.decides)
+
 
 class RankLag(Record, frozen=True):
     """One rank beside the others, as means over the steps that all ranks recorded."""
@@ -194,6 +204,11 @@ class JobAnalysis(Record, frozen=True, tag_field="kind", tag="ranks"):
 
 
 Analysis = TraceAnalysis | JobAnalysis
+
+
+def traced(ranks: Sequence[TraceAnalysis]) -> list[TraceAnalysis]:
+    """Without the captured processes that gave only their history and stacks."""
+    return [rank for rank in ranks if rank.breakdown_us or not rank.history]
 
 
 class Change(Record, frozen=True):

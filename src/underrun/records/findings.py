@@ -58,7 +58,3 @@ class Finding(Record, frozen=True):
     def rule(self) -> str:
         """The name of the rule that found it."""
         return str(self.variant) if self.source == "node" else self.cause
-
-    @property
-    def site_text(self) -> str | None:
-        return str(self.site) if self.site else None

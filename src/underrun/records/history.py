@@ -56,7 +56,7 @@ class History(Record, frozen=True):
     step_count: int | None = None
     """Since the process began."""
     window_s: float = 0.0
-    """The time of the steps that were weighed: the last before the trigger."""
+    """The time of the steps that the stalls are measured in: the last before the trigger."""
     window_steps: int = 0
     usual_step_us: float | None = None
     """Before the job slowed down, if it did."""

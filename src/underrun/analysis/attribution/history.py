@@ -1,16 +1,15 @@
 """Charges the steps before a capture to the causes that the flight recorder can tell."""
 
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from underrun.analysis.attribution.trace import MENTION_SHARE
-from underrun.analysis.evidence import lines, stacks
+from underrun.analysis.evidence import lines
 from underrun.analysis.evidence.history import RecordingView
-from underrun.analysis.intervals import Floats
+from underrun.analysis.intervals import Floats, Ints
 from underrun.analysis.rules import REMARKS, RULES, cpu_shortage
 from underrun.analysis.rules.base import MAIN_SHARE, found, with_measurements
 from underrun.records.causes import CAUSES, Cause
@@ -25,119 +24,100 @@ _MOST_ONE_OFFS = 4
 _STEADY_SHARE = 0.8
 
 
-@dataclass(frozen=True)
-class Stalls:
-    """What held up the steps of one window."""
+class HistoryAccount:
+    """What held up the steps of one window, and all else that the history says to a verdict."""
 
-    history: RecordingView
-    findings: tuple[Finding, ...]
-    """The one that grew comes first, or else the largest."""
-    spent: dict[Cause, Floats]
-    """In each step, by cause."""
+    def __init__(self, history: RecordingView) -> None:
+        self.history = history
+        self.spent = dict(history.spent)
+        """In each step, by cause. With the time that samples charge to a line."""
+        self.measured_stalls = self._find_stalls() if history.steps else ()
+        """The one that grew comes first, or else the largest."""
 
-    def prominence(self) -> tuple[bool, float]:
-        main = next((f for f in self.findings[:1] if f.ratio >= MAIN_SHARE), None)
+    def _find_stalls(self) -> tuple[Finding, ...]:
+        history, blamed, ranked = self.history, {}, []
+        if slow := lines.find(history):
+            cause = "checkpoint" if slow.is_saving(history) else "host"
+            timed = self.spent.get(cause, np.zeros_like(slow.spent))
+            self.spent[cause] = timed + slow.spent
+            if slow.spent[history.window].sum() >= timed[history.window].sum():
+                blamed[cause] = _at_a_line(history, slow, "code" if cause == "host" else None)
+        for cause, all_times in self.spent.items():
+            # In a trigger's window, even one stall is what set it off.
+            times = all_times if history.context.window_s else _recurring(history, all_times)
+            if (ratio := _ratio(history, cause, times)) >= MENTION_SHARE:
+                finding = blamed.get(cause) or RULES[cause].measure_history(history)
+                added_s = _added_s(history, times, ratio)
+                finding = with_measurements(finding, grew=added_s > 0, **_pattern(history, times))
+                ranked.append((-added_s, -ratio, _charged(history, finding, cause, ratio)))
+        return tuple(finding for *_, finding in sorted(ranked, key=lambda item: item[:2]))
+
+    def clarity(self) -> tuple[bool, float]:
+        """Sorts windows by how far their main stall stands out."""
+        main = next((f for f in self.measured_stalls[:1] if f.ratio >= MAIN_SHARE), None)
         return (main.measurements["grew"], main.ratio) if main else (False, 0.0)
 
+    @cached_property
+    def stalls(self) -> tuple[Finding, ...]:
+        """Waiting for a core stretches every line and stall, so it comes before them."""
+        shortage = next((r for r in self.remarks if r.variant == "cpu_shortage"), None)
+        if not (shortage and (ratio := cpu_shortage.slowdown_ratio(self.history))):
+            return self.measured_stalls
+        waiting = _charged(self.history, with_measurements(shortage, grew=True), "host", ratio)
+        return waiting, *(stall for stall in self.measured_stalls if stall.cause != "host")
 
-@dataclass(frozen=True)
-class HistoryAccount:
-    """All that the history has to say to a verdict."""
+    @cached_property
+    def remarks(self) -> list[Finding]:
+        results = ((name, RULES[name].find(self.history)) for name in REMARKS)
+        return [replace(f, variant=name, source="node") for name, f in results if f]
 
-    stalls: tuple[Finding, ...]
-    conclusive: Finding | None
-    """What explains the capture by itself, such as a hang."""
-    remarks: tuple[Finding, ...]
-    window: Finding
-    """The window's own measurements, and where the training thread is now."""
-    timed_ratios: dict[Cause, float]
-    """Of the window, stalls that happened only once included."""
+    @cached_property
+    def conclusive(self) -> Finding | None:
+        """What explains the capture by itself, such as a hang."""
+        results = ((cause, RULES[cause].find(self.history)) for cause in CAUSES)
+        return next((replace(f, cause=cause, source="history") for cause, f in results if f), None)
 
+    def without_stall(self, cause: Cause, variant: str) -> Finding:
+        """The window's own measurements, for a verdict that names no stall."""
+        history = self.history
+        finding = found(
+            variant,
+            cause=cause,
+            window_steps=history.steps,
+            traced_steps=history.traced_steps,
+            utilization_ratio=history.utilization,
+            uses_cuda=history.uses_cuda,
+            has_workers=history.has_workers,
+            **_pace(history),
+        )
+        return replace(finding, source="history")
 
-def find_stalls(history: RecordingView) -> Stalls:
-    if not history.steps:
-        return Stalls(history, (), history.spent)
-    spent, blamed = dict(history.spent), {}
-    if blame := lines.find(history):
-        cause = "checkpoint" if blame.is_saving(history) else "host"
-        timed = spent.get(cause, np.zeros_like(blame.spent))
-        spent[cause] = timed + blame.spent
-        if blame.spent[history.window].sum() >= timed[history.window].sum():
-            blamed[cause] = _at_a_line(history, blame, "code" if cause == "host" else None)
-    ranked = []
-    for cause, all_times in spent.items():
-        # In a trigger's window, even one stall is what set it off.
-        times = all_times if history.context.window_s else _recurring(history, all_times)
-        if (ratio := _ratio(history, cause, times)) >= MENTION_SHARE:
-            finding = blamed.get(cause) or RULES[cause].measure_history(history)
-            added_s = _added_s(history, times, ratio)
-            finding = with_measurements(finding, grew=added_s > 0, **_pattern(history, times))
-            ranked.append((-added_s, -ratio, _charged(history, finding, cause, ratio)))
-    findings = tuple(finding for *_, finding in sorted(ranked, key=lambda item: item[:2]))
-    return Stalls(history, findings, spent)
-
-
-def account(stalls: Stalls) -> HistoryAccount:
-    history, findings = stalls.history, stalls.findings
-    remarks = {
-        name: replace(remark, variant=name, source="node")
-        for name in REMARKS
-        if (remark := RULES[name].find(history))
-    }
-    if (shortage := remarks.get("cpu_shortage")) and (
-        ratio := cpu_shortage.slowdown_ratio(history)
-    ):
-        # Waiting for a core stretches every line and stall, so it comes before them.
-        waiting = _charged(history, with_measurements(shortage, grew=True), "host", ratio)
-        findings = (waiting, *(finding for finding in findings if finding.cause != "host"))
-    conclusive = (
-        replace(finding, cause=cause, source="history")
-        for cause in CAUSES
-        if (finding := RULES[cause].find(history))
-    )
-    window = found(
-        site=stacks.users_line(history.training_stack),
-        window_steps=history.steps,
-        traced_steps=history.traced_steps,
-        utilization_ratio=history.utilization,
-        uses_cuda=history.uses_cuda,
-        has_workers=history.has_workers,
-        **_pace(history),
-    )
-    timed_s = {cause: float(times[history.window].sum()) for cause, times in history.spent.items()}
-    return HistoryAccount(
-        stalls=findings,
-        conclusive=next(conclusive, None),
-        remarks=tuple(remarks.values()),
-        window=replace(window, source="history"),
-        timed_ratios={cause: s / (history.window_s or 1) for cause, s in timed_s.items()},
-    )
+    def add_locations(self, finding: Finding) -> Finding:
+        """A trace's finding, with the line and the loader that only the history knows."""
+        history = self.history
+        if finding.cause == "host" and (line := lines.line_for(history, finding.ratio)):
+            finding = replace(finding, site=line)
+            return with_measurements(finding, **lines.library_call(history, line))
+        stall = next((s for s in self.measured_stalls if s.cause == finding.cause), None)
+        if stall and finding.cause == "input":
+            kept = {k: v for k, v in finding.measurements.items() if k != "should_pin"}
+            finding = replace(
+                finding, variant=stall.variant, measurements=kept | stall.measurements
+            )
+        site = stall.site if stall else history.site(finding.cause)
+        return replace(finding, site=site or finding.site)
 
 
-def add_history_locations(finding: Finding, stalls: Stalls) -> Finding:
-    """A trace's finding, with the line and the loader that only the history knows."""
-    history = stalls.history
-    if finding.cause == "host" and (line := lines.line_for(history, finding.ratio)):
-        return with_measurements(replace(finding, site=line), **lines.library_call(history, line))
-    stall = next((stall for stall in stalls.findings if stall.cause == finding.cause), None)
-    if stall and finding.cause == "input":
-        loader = stall.measurements
-        kept = {key: value for key, value in finding.measurements.items() if key != "should_pin"}
-        finding = replace(finding, variant=stall.variant, measurements=kept | loader)
-    site = stall.site if stall else history.site(finding.cause)
-    return replace(finding, site=site or finding.site)
-
-
-def _at_a_line(history: RecordingView, blame: lines.Blame, variant: str | None) -> Finding:
+def _at_a_line(history: RecordingView, slow: lines.SlowLine, variant: str | None) -> Finding:
     """A line that waits for a collective's handle was in the samples before a slowdown too."""
     usual = history.samples_in(history.before)
-    at_the_line = sum(sample.line == blame.line for sample in usual)
+    at_the_line = sum(sample.line == slow.line for sample in usual)
     return found(
         variant,
-        blame.line,
-        in_every_step=(blame.spent[history.window] > 0).mean() >= _STEADY_SHARE,
+        slow.line,
+        in_every_step=(slow.spent[history.window] > 0).mean() >= _STEADY_SHARE,
         waited_elsewhere=at_the_line <= sum(sample.activity == "collective" for sample in usual),
-        **lines.library_call(history, blame.line),
+        **lines.library_call(history, slow.line),
     )
 
 
@@ -176,7 +156,7 @@ def _ratio(history: RecordingView, cause: Cause, times: Floats) -> float:
     return ratio
 
 
-def _hits(history: RecordingView, times: Floats) -> NDArray[np.intp]:
+def _hits(history: RecordingView, times: Floats) -> Ints:
     """The steps of the window that hold most of a cause's time, without the noise of the rest."""
     own = times * history.window
     typical_s = (own**2).sum() / (own.sum() or 1)  # The stall that the average second is lost in.

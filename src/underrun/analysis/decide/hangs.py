@@ -2,22 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
+from underrun.analysis.decide import JobDecision
+from underrun.analysis.rules.base import found
 from underrun.analysis.rules.hang import COLLECTIVE, MOST_NAMED
 from underrun.records.analysis import TraceAnalysis
 from underrun.records.captures import CapturedNode
 
 
-class JobHang(NamedTuple):
-    """A hung job, by its most suspect process."""
-
-    process: TraceAnalysis
-    variant: str
-    measurements: dict[str, Any]
-
-
-def find(ranks: Sequence[TraceAnalysis], nodes: Sequence[CapturedNode]) -> JobHang | None:
+def find(ranks: Sequence[TraceAnalysis], nodes: Sequence[CapturedNode]) -> JobDecision | None:
+    """The decision's process is the most suspect one."""
     hung = [(rank, rank.history.hang) for rank in ranks if rank.history and rank.history.hang]
     moving = [rank for rank in ranks if rank.history and not rank.history.hang]
     # To wait for a rank that validates or saves is no hang.
@@ -42,12 +36,14 @@ def find(ranks: Sequence[TraceAnalysis], nodes: Sequence[CapturedNode]) -> JobHa
     if alike < len(ranks):
         groups.subtract([places[index]])
     listed = [[count, *place] for place, count in (+groups).most_common(MOST_NAMED)]
-    if alike < len(ranks):
-        return JobHang(odd, "odd_rank", {"rank": odd.rank, "alike": alike, "groups": listed})
     # A stopped rank may give nothing, and then all that are heard from merely wait.
     absent = max(max(rank.world_size or 0 for rank in ranks) - len(ranks), 0)
     missing = [node for node in nodes if node.note]
-    if not (hang.stuck or hang.silent) and absent and [len(n.ranks) for n in missing] == [absent]:
+    if alike < len(ranks):
+        main = found("odd_rank", cause="hang", rank=odd.rank, alike=alike, groups=listed)
+    elif not (hang.stuck or hang.silent) and absent and [len(n.ranks) for n in missing] == [absent]:
         rank = missing[0].ranks[0] if absent == 1 else None
-        return JobHang(odd, "absent", {"rank": rank, "node": missing[0].name})
-    return JobHang(odd, "all_alike", {"alike": alike, "groups": listed, "absent_ranks": absent})
+        main = found("absent", cause="hang", rank=rank, node=missing[0].name)
+    else:
+        main = found("all_alike", cause="hang", alike=alike, groups=listed, absent_ranks=absent)
+    return JobDecision(main, odd, odd.verdict)

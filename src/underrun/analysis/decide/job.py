@@ -1,103 +1,63 @@
 """The verdict on a job, from its ranks' records alone. They may be of any nodes and releases."""
 
+import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import median_low
-from typing import Any, TypeVar
 
-from underrun.analysis.decide import hangs, ranking, straggler
+from msgspec.structs import replace
+
+from underrun.analysis.decide import JobDecision, hangs, ranking, straggler
 from underrun.analysis.decide.straggler import Straggler
 from underrun.analysis.rules import small_batch
-from underrun.analysis.rules.base import with_measurements
-from underrun.records.analysis import Part, TraceAnalysis
-from underrun.records.captures import CapturedNode, Verdict
+from underrun.analysis.rules.base import found, with_measurements
+from underrun.records.analysis import Part, TraceAnalysis, traced
+from underrun.records.captures import CapturedNode
 from underrun.records.causes import Cause, about
 from underrun.records.findings import Finding
-
-K = TypeVar("K")
-
-
-@dataclass(frozen=True)
-class JobDecision:
-    """A job's verdict, as data."""
-
-    main: Finding
-    """What the ranks show side by side. Its `rank` and `node` are those to blame."""
-    process: TraceAnalysis
-    example: Finding | Verdict | None
-    """What that process found, which stands for the job."""
-    by_history: bool = True
-    remarks: tuple[tuple[TraceAnalysis, Finding], ...] = ()
 
 
 def decide(
     ranks: Sequence[TraceAnalysis], late: Straggler | None, nodes: Sequence[CapturedNode]
 ) -> JobDecision:
     """`late` is the latest rank in the traces."""
-    traces = traced(ranks)
-    waiting = (account(rank, late) for rank in traces if not late or rank is not late.analysis)
+    traces = traced(ranks) or ranks
+    waiting = (account(rank, late) for rank in traces if late and rank is not late.decision.process)
     culprit = late if late and ranking.main_cause(mean(waiting)) == "straggler" else None
     decision = (
-        _hang(ranks, nodes)
+        hangs.find(ranks, nodes)
         or _growth(ranks)
-        or _stalled_rank(ranks)
+        or straggler.find_in_histories(ranks)
         or _commonest(ranks, culprit.lag.late_us if culprit and culprit.steady else 0)
-        or (_late_rank(culprit, traces) if culprit else _shared(traces, late))
+        or (culprit.decision if culprit else _shared(traces, late))
     )
     rank = decision.main.measurements.get("rank")
     home = next((node.name for node in nodes if rank in node.ranks), None)
-    main = ranking.with_fixes(with_measurements(decision.main, node=home))
-    return replace(decision, main=main, remarks=_remarks(decision, ranks))
-
-
-def traced(ranks: Sequence[TraceAnalysis]) -> Sequence[TraceAnalysis]:
-    """A captured process may have given only its history."""
-    return [rank for rank in ranks if rank.breakdown_us or not rank.history] or ranks
+    main = ranking.with_fixes(with_measurements(replace(decision.main, source="ranks"), node=home))
+    return dataclasses.replace(decision, main=main, remarks=tuple(_remarks(decision, ranks)))
 
 
 def account(rank: TraceAnalysis, late: Straggler | None) -> dict[Part, float]:
     """A rank's breakdown, with its wait for the straggler told apart from communication."""
     parts = dict(rank.breakdown_us)
-    if late and rank is not late.analysis and "communication" in parts:
+    if late and rank is not late.decision.process and "communication" in parts:
         parts["straggler"] = min(late.lag.late_us * rank.step_count, parts["communication"])
         parts["communication"] -= parts["straggler"]
     return parts
 
 
-def mean(tables: Iterable[Mapping[K, float]]) -> dict[K, float]:
+def mean(tables: Iterable[Mapping[str, float]]) -> dict[str, float]:
     """The mean for each key, where a table that lacks the key counts as 0."""
     rows = list(tables)
     keys = dict.fromkeys(key for row in rows for key in row)
     return {key: round(sum(row.get(key, 0) for row in rows) / len(rows), 3) for key in keys}
 
 
-def _finding(cause: Cause, variant: str, **measurements: Any) -> Finding:
-    return with_measurements(Finding(cause, source="ranks", variant=variant), **measurements)
-
-
-def _hang(ranks: Sequence[TraceAnalysis], nodes: Sequence[CapturedNode]) -> JobDecision | None:
-    if (hang := hangs.find(ranks, nodes)) is None:
-        return None
-    process, variant, measurements = hang
-    return JobDecision(_finding("hang", variant, **measurements), process, process.verdict)
-
-
 def _growth(ranks: Sequence[TraceAnalysis]) -> JobDecision | None:
-    rank = next((rank for rank in ranks if rank.verdict.cause == "memory_growth"), None)
-    if rank is None:
-        return None
-    return JobDecision(_finding("memory_growth", "one_rank", rank=rank.rank), rank, rank.verdict)
-
-
-def _stalled_rank(ranks: Sequence[TraceAnalysis]) -> JobDecision | None:
-    if (stalled := straggler.find_in_histories(ranks)) is None:
-        return None
-    rank, stall, measurements = stalled
-    finding = _finding(
-        "straggler", "stalled", rank=rank.rank, own_cause=stall.cause, **measurements
-    )
-    return JobDecision(finding, rank, stall)
+    for rank in ranks:
+        if (cause := rank.verdict.cause) == "memory_growth":
+            return JobDecision(found("one_rank", cause=cause, rank=rank.rank), rank, rank.verdict)
+    return None
 
 
 def _commonest(ranks: Sequence[TraceAnalysis], steadily_late_us: float) -> JobDecision | None:
@@ -107,32 +67,15 @@ def _commonest(ranks: Sequence[TraceAnalysis], steadily_late_us: float) -> JobDe
         return None
     counts = Counter(rank.verdict.cause for rank in decided)
     cause = max(counts, key=lambda cause: (about(cause).is_fault, counts[cause]))
-    # Processes that do not keep in step are well or ill each by itself.
+    # Processes that do not keep in step are judged each by itself.
     in_step = not about(cause).is_fault or any((rank.world_size or 1) > 1 for rank in ranks)
     if in_step and 2 * counts[cause] <= len(ranks) and any(rank.step_count for rank in ranks):
         return None
     if steadily_late_us > median_low(_lost_us(rank, cause) for rank in ranks):
         return None
     worst = max((rank for rank in decided if rank.verdict.cause == cause), key=_main_ratio)
-    finding = _finding(cause, "most_ranks", count=counts[cause], ranks=len(ranks))
+    finding = found("most_ranks", cause=cause, count=counts[cause], ranks=len(ranks))
     return JobDecision(finding, worst, worst.verdict)
-
-
-def _late_rank(late: Straggler, traces: Sequence[TraceAnalysis]) -> JobDecision:
-    own = next((f for f in late.analysis.findings if f.cause == late.part), None)
-    finding = _finding(
-        "straggler",
-        "late" if own else "unexplained",
-        rank=late.lag.rank,
-        own_cause=late.part,
-        others=len(traces) - 1,
-        steps=len(straggler.common_steps(traces)[0]),
-        late_steps=late.late_steps,
-        late_us=late.lag.late_us,
-        step_us=late.lag.step_us,
-        excess_us=late.excess_us,
-    )
-    return JobDecision(finding, late.analysis, own, by_history=False)
 
 
 def _shared(traces: Sequence[TraceAnalysis], late: Straggler | None) -> JobDecision:
@@ -141,16 +84,16 @@ def _shared(traces: Sequence[TraceAnalysis], late: Straggler | None) -> JobDecis
     if len(sound) * 2 < len(traces):
         worst = next(rank for rank in traces if rank.verdict.cause == "inconclusive")
         count = len(traces) - len(sound)
-        finding = _finding("inconclusive", "most_ranks", count=count, ranks=len(traces))
+        finding = found("most_ranks", cause="inconclusive", count=count, ranks=len(traces))
         return JobDecision(finding, worst, worst.verdict, by_history=False)
     cause = ranking.main_cause(mean(rank.breakdown_us for rank in sound))
     part = "compute" if cause == "healthy" else cause
     worst = max(sound, key=lambda rank: _share(rank.breakdown_us, part))
     accounts = [account(rank, late) for rank in traces]
     shares = [_share(parts, part) for parts in accounts if parts] or [0.0]
-    finding = _finding(
-        cause,
+    finding = found(
         "all_ranks",
+        cause=cause,
         ranks=len(traces),
         ratio=_share(mean(accounts), part),
         least_ratio=min(shares),
@@ -164,19 +107,18 @@ def _shared(traces: Sequence[TraceAnalysis], late: Straggler | None) -> JobDecis
 
 def _remarks(
     decision: JobDecision, ranks: Sequence[TraceAnalysis]
-) -> tuple[tuple[TraceAnalysis, Finding], ...]:
+) -> Iterator[tuple[TraceAnalysis, Finding]]:
     """Each once, from the rank to blame if it has it, and only with a fix that is not yet given."""
     cause, example = decision.main.cause, decision.example
     if cause in ("hang", "memory_growth"):
-        return ()
-    given, remarks = {fix.id for fix in (example and example.fixes) or ()}, []
+        return
+    given = {fix.id for fix in (example and example.fixes) or ()}
     for rank in sorted(ranks, key=lambda r: r.rank != decision.main.measurements.get("rank")):
         for remark in rank.history.remarks if rank.history else ():
             helps = remark.variant != "small_batch" or cause in small_batch.HELPS
             if helps and (new := {fix.id for fix in remark.fixes} - given):
                 given |= new
-                remarks.append((rank, remark))
-    return tuple(remarks)
+                yield rank, remark
 
 
 def _share(parts: Mapping[Part, float], part: Part) -> float:

@@ -1,7 +1,6 @@
 """Which cause is the main one, and which fixes come first."""
 
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -22,13 +21,6 @@ _LAUNCH_WEIGHT = 0.75
 _ALSO_WIDENED = ("sync", "communication", "inconclusive")
 
 
-class Remedy(NamedTuple):
-    """A fix, and the finding that it answers."""
-
-    fix: Fix
-    finding: Finding
-
-
 def main_cause(breakdown_us: Mapping[Part, float]) -> Cause:
     window_us = sum(breakdown_us.values())
     if window_us <= 0:
@@ -46,24 +38,23 @@ def main_cause(breakdown_us: Mapping[Part, float]) -> Cause:
 def with_fixes(finding: Finding, window_us: float = 0.0) -> Finding:
     """With the fixes that apply to it, and with its time turned into speedups."""
     # A trace's shares are of steps that the profiler has slowed, so they promise nothing.
-    trusted = finding.source != "trace"
+    trusted, location = finding.source != "trace", str(finding.site) if finding.site else None
     fixes = [
-        Fix(name, speedup=gains.speedup(saved) if trusted else None, location=finding.site_text)
+        Fix(name, speedup=gains.speedup(saved) if trusted else None, location=location)
         for name, saved in applicable(finding)
     ]
     lost = finding.time_us / window_us if window_us else finding.ratio  # Which is rounded.
     bound = gains.speedup(lost) if about(finding.cause).is_fault else None
     fixes.sort(key=lambda fix: -(fix.speedup or 0))
-    return replace(finding, fixes=tuple(fixes), max_speedup=bound)
+    return replace(finding, fixes=tuple(fixes), max_speedup=bound, location=location)
 
 
-def remedies(findings: Iterable[Finding]) -> tuple[Remedy, ...]:
-    """Each fix once, for the first of the findings that it applies to."""
-    first: dict[str, Remedy] = {}
+def distinct_fixes(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Leaves each fix only in the first finding that it applies to."""
+    given: set[str] = set()
     for finding in findings:
-        for fix in finding.fixes:
-            first.setdefault(fix.id, Remedy(fix, finding))
-    return tuple(first.values())
+        yield replace(finding, fixes=tuple(fix for fix in finding.fixes if fix.id not in given))
+        given.update(fix.id for fix in finding.fixes)
 
 
 def lesser(findings: Iterable[Finding], main: Finding) -> tuple[Finding, ...]:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median_high, median_low
 
-from underrun.analysis.rules.base import MAIN_SHARE
+from underrun.analysis.decide import JobDecision
+from underrun.analysis.rules.base import MAIN_SHARE, found
 from underrun.records.analysis import Part, RankLag, Step, TraceAnalysis
 from underrun.records.findings import Finding
 
@@ -25,13 +26,9 @@ _OVER_THE_OTHERS = 2
 class Straggler:
     """The latest rank of a job's traces."""
 
-    analysis: TraceAnalysis
     lag: RankLag
-    late_steps: int
-    part: Part
-    """What it spends more time on than the others do."""
-    excess_us: float
-    """How much more, in a step."""
+    decision: JobDecision
+    """The job's, if this rank is its main trouble."""
     steady: bool
     """Late in most of the steps, rather than stalled in a few."""
 
@@ -87,18 +84,30 @@ def find(ranks: Sequence[TraceAnalysis]) -> Straggler | None:
     )
     steady = late_steps >= max(2, _STEADY_SHARE * len(own))
     stalled = part in _STALLS and excess[part] * len(own) >= _STALL_US
-    late = Straggler(ranks[index], lag, late_steps, part, excess[part], steady)
-    return late if steady or stalled else None
+    if not (steady or stalled):
+        return None
+    example = next((f for f in ranks[index].findings if f.cause == part), None)
+    main = found(
+        "late" if example else "unexplained",
+        cause="straggler",
+        rank=lag.rank,
+        own_cause=part,
+        others=len(others),
+        steps=len(own),
+        late_steps=late_steps,
+        late_us=lag.late_us,
+        step_us=lag.step_us,
+        excess_us=excess[part],
+    )
+    return Straggler(lag, JobDecision(main, ranks[index], example, by_history=False), steady)
 
 
 def _mean(steps: Sequence[Step], part: Part) -> float:
     return fmean(step.breakdown_us.get(part, 0) for step in steps)
 
 
-def find_in_histories(
-    ranks: Sequence[TraceAnalysis],
-) -> tuple[TraceAnalysis, Finding, dict[str, float]] | None:
-    """A rank, its stall, and measurements. Time that one rank alone loses, the others wait."""
+def find_in_histories(ranks: Sequence[TraceAnalysis]) -> JobDecision | None:
+    """The others wait for as long as one rank alone is stalled."""
     peers = [
         (rank, rank.history)
         for rank in ranks
@@ -115,13 +124,23 @@ def find_in_histories(
             shared_us = typical[_key(stall)]
             late_us = stall.ratio * history.step_us - shared_us
             if late_us >= max(MAIN_SHARE * history.step_us, _OVER_THE_OTHERS * shared_us):
-                pace = {"step_us": history.step_us, "steps": history.window_steps}
-                late.append((rank, stall, {"late_us": late_us, "others": len(peers) - 1, **pace}))
+                late.append((late_us, rank, history, stall))
     # A rank that waits on a collective's handle looks like host code, unlike a timed stall.
-    late = [entry for entry in late if entry[1].cause != "host"] or late
-    if 2 * len(late) > len(peers):
+    late = [entry for entry in late if entry[-1].cause != "host"] or late
+    if not late or 2 * len(late) > len(peers):
         return None
-    return max(late, key=lambda entry: entry[2]["late_us"], default=None)
+    late_us, rank, history, stall = max(late, key=lambda entry: entry[0])
+    main = found(
+        "stalled",
+        cause="straggler",
+        rank=rank.rank,
+        own_cause=stall.cause,
+        late_us=late_us,
+        others=len(peers) - 1,
+        step_us=history.step_us,
+        steps=history.window_steps,
+    )
+    return JobDecision(main, rank, stall)
 
 
 def _key(stall: Finding) -> tuple[str, str]:

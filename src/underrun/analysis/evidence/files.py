@@ -10,7 +10,7 @@ from underrun.analysis.intervals import Floats
 from underrun.errors import UnderrunError
 from underrun.frames import is_library
 from underrun.protocol import STEP_COLUMNS
-from underrun.records.recording import Frame, NodeContext, Recording
+from underrun.records.recording import Frame, Recording
 from underrun.text import printable
 
 MAX_BYTES = 32 * 2**20
@@ -21,11 +21,6 @@ MAX_DEPTH = 256
 MAX_NAME = 300
 _MAX_NUMBER = 1e12
 """Beyond any clock or count, and small enough that no sum of them overflows."""
-
-
-def read_context(path: Path) -> NodeContext:
-    context: NodeContext = stored.decode(path.name, path, NodeContext, MAX_BYTES)
-    return context
 
 
 def read_recording(path: Path) -> Recording:

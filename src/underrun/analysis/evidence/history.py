@@ -6,18 +6,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from underrun.analysis.evidence import files, stacks
 from underrun.analysis.evidence.stacks import Activity, Stack
-from underrun.analysis.intervals import Floats
+from underrun.analysis.intervals import Floats, Mask
 from underrun.records.captures import Capture, CapturedProcess
 from underrun.records.causes import Cause
 from underrun.records.findings import Site
 from underrun.records.recording import GpuPoint, Loader, NodeContext, ProcessPoint, Recording
 from underrun.records.samples import ProcessUsage
 
-Mask = NDArray[np.bool_]
 Reading = Callable[[ProcessUsage], float | None]
 
 SLOWER = 1.25
@@ -26,10 +24,12 @@ _CHUNKS_IN_A_WINDOW = 4
 _SHORTEST_STEP_S = 1e-9
 _MOST_LOADERS = 64
 BUSY = 0.8
-"""Utilization from which a GPU counts as kept fed."""
+"""Utilization from which a GPU counts as busy."""
 
 
-class Sample(NamedTuple):
+class LocatedSample(NamedTuple):
+    """A stack sample, with its step and its line."""
+
     step: int
     """An index into the steps. One past the last for the step that was under way."""
     at_s: float
@@ -113,7 +113,7 @@ class RecordingView:
         return next((self.stack(t.stack) for t in self.recording.threads if t.training), ())
 
     @cached_property
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[LocatedSample]:
         """Those since the first recorded step began."""
         first_s = self.began_s[0] if len(self.began_s) else np.inf
         raw = [s for s in self.recording.samples if s.at_s >= first_s and s.weight_s > 0]
@@ -123,11 +123,11 @@ class RecordingView:
             read[index] = stack, stacks.users_line(stack), stacks.activity(stack)
         steps = np.searchsorted(self.ended_s, [sample.at_s for sample in raw]).tolist()
         return [
-            Sample(step, s.at_s, s.weight_s, s.phase, *read[s.stack])
+            LocatedSample(step, s.at_s, s.weight_s, s.phase, *read[s.stack])
             for step, s in zip(steps, raw, strict=True)
         ]
 
-    def samples_in(self, steps: Mask, phase: str | None = None) -> list[Sample]:
+    def samples_in(self, steps: Mask, phase: str | None = None) -> list[LocatedSample]:
         return [
             s for s in self.samples if s.phase == phase and s.step < len(steps) and steps[s.step]
         ]
@@ -178,13 +178,12 @@ class RecordingView:
         stretch = (self.start_s - self.ended_s[steps]) // (self.window_s / _CHUNKS_IN_A_WINDOW)
         _, group, counts = np.unique(stretch, return_inverse=True, return_counts=True)
         usual = steps.copy()
-        usual[steps] = (np.bincount(group, self.duration[steps]) < SLOWER * baseline_s * counts)[
-            group
-        ]
+        is_usual = np.bincount(group, self.duration[steps]) < SLOWER * baseline_s * counts
+        usual[steps] = is_usual[group]
         return usual
 
 
-def busiest_line(samples: Iterable[Sample]) -> Site | None:
+def busiest_line(samples: Iterable[LocatedSample]) -> Site | None:
     """The user's line that has the most time."""
     lines: Counter[Site] = Counter()
     for sample in samples:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from underrun.analysis.evidence import stacks
-from underrun.analysis.evidence.history import SLOWER, RecordingView, Sample
+from underrun.analysis.evidence.history import SLOWER, LocatedSample, RecordingView
 from underrun.analysis.intervals import Floats
 from underrun.records.findings import Site
 
@@ -25,7 +25,7 @@ Lines = dict[Site, float]
 
 
 @dataclass(frozen=True)
-class Blame:
+class SlowLine:
     """A line of the user's that holds up the steps."""
 
     line: Site
@@ -47,7 +47,7 @@ class Blame:
         return 2 * sum(saving) > len(saving)
 
 
-def find(history: RecordingView) -> Blame | None:
+def find(history: RecordingView) -> SlowLine | None:
     return _grown(history) or (None if history.traced_steps else _steady(history))
 
 
@@ -72,7 +72,7 @@ def library_call(history: RecordingView, line: Site) -> dict[str, Any]:
     return {"inside_function": top.function, "inside_file": "/".join(top.file.split("/")[-2:])}
 
 
-def _grown(history: RecordingView) -> Blame | None:
+def _grown(history: RecordingView) -> SlowLine | None:
     """Compares where the slow steps of the window are with where the usual steps are."""
     usual_s = float(np.median(history.other[history.before if history.usual_s else history.window]))
     # A collection is no phase to a sample, and would pass for the line that set it off.
@@ -97,18 +97,18 @@ def _grown(history: RecordingView) -> Blame | None:
         line, share = _top(added("inside"))
     if line is None or share < _BLAME_SHARE or _count(samples, line) < _MIN_SAMPLES:
         return None
-    return Blame(line, np.where(slow, history.other - usual_s, 0) * min(share, 1))
+    return SlowLine(line, np.where(slow, history.other - usual_s, 0) * min(share, 1))
 
 
-def _steady(history: RecordingView) -> Blame | None:
+def _steady(history: RecordingView) -> SlowLine | None:
     samples = history.samples_in(history.window)
     line, share = _top(_shares(samples, "outside"))
     if line is None or share < _STEADY_SHARE or _count(samples, line) < _MIN_SAMPLES:
         return None
-    return Blame(line, history.other * share)
+    return SlowLine(line, history.other * share)
 
 
-def _shares(samples: Sequence[Sample], *activities: stacks.Activity) -> Lines:
+def _shares(samples: Sequence[LocatedSample], *activities: stacks.Activity) -> Lines:
     total_s = sum(sample.weight_s for sample in samples)
     shares: Lines = defaultdict(float)
     for sample in samples:
@@ -130,6 +130,6 @@ def _top(lines: Lines) -> tuple[Site | None, float]:
     return max(function, key=function.__getitem__, default=None), sum(function.values())
 
 
-def _count(samples: Sequence[Sample], line: Site) -> int:
+def _count(samples: Sequence[LocatedSample], line: Site) -> int:
     function = line.file, line.function
     return sum((s.line.file, s.line.function) == function for s in samples if s.line)

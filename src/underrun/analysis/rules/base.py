@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from underrun.analysis.evidence.history import RecordingView
 from underrun.analysis.evidence.trace import TraceView
 from underrun.analysis.intervals import Intervals
+from underrun.records.causes import Cause
 from underrun.records.findings import Finding, Site
 
 MAIN_SHARE = 0.15
@@ -19,10 +20,13 @@ def found(
     variant: str | None = None,
     site: Site | None = None,
     place: str | None = None,
+    cause: Cause = "",
     **measurements: object,
 ) -> Finding:
-    """A rule's part of a finding. Whoever asked for it adds the cause and the time."""
-    return with_measurements(Finding(variant=variant, site=site, place=place), **measurements)
+    """A rule's part of a finding. The rule's caller adds the cause and the time."""
+    return with_measurements(
+        Finding(cause, variant=variant, site=site, place=place), **measurements
+    )
 
 
 def with_measurements(finding: Finding, **measurements: object) -> Finding:

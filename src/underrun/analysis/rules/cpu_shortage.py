@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from underrun.analysis.evidence.history import BUSY, Mask, Reading, RecordingView
+from underrun.analysis.evidence.history import BUSY, Reading, RecordingView
+from underrun.analysis.intervals import Mask
 from underrun.analysis.phrases import percent
 from underrun.analysis.rules.base import Rule, found
 from underrun.records.findings import Finding
