@@ -26,11 +26,9 @@ ASKED_WINDOWS_S = (15.0, 120.0, 600.0)
 
 def analyze_capture(capture: Capture, directory: Path) -> Analysis:
     """Raises `UnderrunError` unless some process gave a trace with a whole step, or stacks."""
-    warnings = []
+    path, warnings = directory / CONTEXT_FILE, []
     try:
-        context = stored.decode(
-            CONTEXT_FILE, directory / CONTEXT_FILE, NodeContext, files.MAX_BYTES
-        )
+        context = stored.decode(path.name, path, NodeContext, files.MAX_BYTES)
     except UnderrunError as error:
         context = NodeContext()
         warnings.append(f"The daemon's samples were left out: {error}.")

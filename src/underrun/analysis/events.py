@@ -117,3 +117,13 @@ class Trace:
     host_only: bool = False
     """Whether the file says that its job uses a GPU, which was not recorded."""
     warnings: list[str] = field(default_factory=list)
+
+    @cached_property
+    def launch_of(self) -> Ints:
+        """For each GPU event, the index among the host's calls of what launched it, or -1."""
+        calls = self.host.correlation[self.host.is_kind(Kind.CALL)]
+        order = np.argsort(calls, kind="stable")
+        known = np.r_[calls[order], -1]
+        found = np.searchsorted(known[:-1], self.gpu.correlation)
+        matched = (known[found] == self.gpu.correlation) & (self.gpu.correlation >= 0)
+        return np.where(matched, np.r_[order, -1][found], -1)

@@ -10,6 +10,8 @@ import msgspec
 # Shapes and the values of scalar arguments come straight from JSON, in each op's order.
 _Formula = Callable[[Any, Any], float]
 _MAX_FLOPS = 1e30
+_BACKENDS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+_ATTENTION = [f"aten::_scaled_dot_product_{backend}" for backend in _BACKENDS]
 # The backward pass of fused attention makes five matrix products to the forward's two.
 _ATTENTION_BACKWARD = 2.5
 
@@ -58,18 +60,8 @@ FORMULAS: dict[str, _Formula] = {
     "aten::baddbmm": _product(1),
     "aten::convolution": _convolution,
     "aten::convolution_backward": _convolution_backward,
-} | {
-    f"aten::_scaled_dot_product_{backend}{suffix}": formula
-    for backend in (
-        "flash_attention",
-        "flash_attention_for_cpu",
-        "efficient_attention",
-        "cudnn_attention",
-    )
-    for suffix, formula in (
-        ("", _attention(0, 1)),
-        ("_backward", _attention(1, _ATTENTION_BACKWARD)),
-    )
+    **{name: _attention(0, 1) for name in _ATTENTION},
+    **{f"{name}_backward": _attention(1, _ATTENTION_BACKWARD) for name in _ATTENTION},
 }
 
 

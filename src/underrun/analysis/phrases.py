@@ -30,10 +30,13 @@ def share(finding: Finding) -> str:
     return f"{percent(finding.ratio)} of the time ({amount})"
 
 
+def worker(finding: Finding) -> str:
+    return "GPU" if finding.measurements["on_gpu"] else "training thread"
+
+
 def waited(finding: Finding) -> str:
     """`The GPU waited 39% of the time (69 ms a step)`."""
-    who = "GPU" if finding.measurements["on_gpu"] else "training thread"
-    return f"The {who} waited {share(finding)}"
+    return f"The {worker(finding)} waited {share(finding)}"
 
 
 def rate(finding: Finding, noun: str) -> str:

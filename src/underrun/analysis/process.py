@@ -35,8 +35,8 @@ NO_TRACE = TraceAnalysis(_UNDECIDED, warnings=(), window_us=0.0, breakdown_us={}
 
 def measure(raw: Trace, file: str, max_spans: int) -> tuple[TraceAnalysis, list[Finding]]:
     """A trace's figures and findings, with no verdict or sentence yet, and the trace's flaws."""
+    top_ops = totals.top_ops(raw)  # Before the view is built, as it needs the most memory.
     trace = TraceView(raw)
-    top_ops = totals.top_ops(trace)  # First, as it needs the most memory and the view grows.
     steps, account = find_steps(trace), attribute_time(trace)
     named_rank = _RANK_IN_NAME.search(file)
     breakdown_us = {part: round(time.total, 3) for part, time in account.items()}
@@ -51,7 +51,7 @@ def measure(raw: Trace, file: str, max_spans: int) -> tuple[TraceAnalysis, list[
         rank=int(named_rank[1]) if raw.rank is None and named_rank else raw.rank,
         world_size=raw.world_size,
         findings=findings(trace, account, steps),
-        step_us=steps.mean_us,
+        step_us=float((steps.end - steps.start).mean()) if len(steps) else None,
         step_count=len(steps),
         steps=totals.step_figures(trace, steps, account),
         top_ops=top_ops,

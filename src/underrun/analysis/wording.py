@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec import convert
 from msgspec.structs import replace
 
 from underrun.analysis import phrases
@@ -46,7 +47,8 @@ def process_verdict(decision: Decision, trace: TraceAnalysis) -> Verdict:
         f"{percent(ranking.LESSER_SHARE)} of the last {duration(m['window_s'])}.",
         *(RULES[remark.rule].describe(remark) for remark in decision.remarks),
     )
-    return _verdict(main, summary, _advice(main, advice), main.location, tuple(fixes))
+    verdict = convert(main, Verdict, from_attributes=True)
+    return replace(verdict, summary=summary, advice=_advice(main, advice), fixes=tuple(fixes))
 
 
 def job_verdict(decision: JobDecision, nodes: Sequence[CapturedNode]) -> Verdict:
@@ -75,15 +77,9 @@ def job_verdict(decision: JobDecision, nodes: Sequence[CapturedNode]) -> Verdict
         *(fix.advice for fix in (*own, *remarked)),
     )
     fixes = (*((example and example.fixes) or ()), *own, *remarked)
-    verdict = _verdict(main, summary, advice, example.location if example else None, fixes)
-    return replace(verdict, rank=m.get("rank"), node=m.get("node"))
-
-
-def _verdict(
-    main: Finding, summary: str, advice: str, location: str | None, fixes: tuple[Fix, ...]
-) -> Verdict:
-    data = {"fixes": fixes, "variant": main.variant, "measurements": main.measurements}
-    return replace(Verdict(main.cause, summary, advice, location=location), **data)
+    verdict = replace(convert(main, Verdict, from_attributes=True), summary=summary, advice=advice)
+    location = example.location if example else None
+    return replace(verdict, fixes=fixes, location=location, rank=m.get("rank"), node=m.get("node"))
 
 
 def _advised(finding: Finding) -> tuple[Fix, ...]:

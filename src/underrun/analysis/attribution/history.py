@@ -101,9 +101,8 @@ class HistoryAccount:
         stall = next((s for s in self.measured_stalls if s.cause == finding.cause), None)
         if stall and finding.cause == "input":
             kept = {k: v for k, v in finding.measurements.items() if k != "should_pin"}
-            finding = replace(
-                finding, variant=stall.variant, measurements=kept | stall.measurements
-            )
+            kept |= stall.measurements
+            finding = replace(finding, variant=stall.variant, measurements=kept)
         site = stall.site if stall else history.site(finding.cause)
         return replace(finding, site=site or finding.site)
 

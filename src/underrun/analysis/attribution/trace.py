@@ -1,22 +1,27 @@
 """Charges every microsecond of a trace's window to compute or to one cause."""
 
+import re
+
+import numpy as np
 from msgspec.structs import replace
 
 from underrun.analysis import names
-from underrun.analysis.evidence import places
+from underrun.analysis.events import Events, Kind
 from underrun.analysis.evidence.steps import Steps
 from underrun.analysis.evidence.trace import TraceView
 from underrun.analysis.intervals import Intervals
 from underrun.analysis.rules import RULES, launch
 from underrun.analysis.rules.base import with_measurements
+from underrun.frames import is_library
 from underrun.records.analysis import Part
 from underrun.records.causes import CAUSES, Cause
-from underrun.records.findings import Finding
+from underrun.records.findings import Finding, Site
 
 Account = dict[Part, Intervals]
 
 MENTION_SHARE = 0.02
 """A cause with less of the time than this is in the breakdown, but gets no finding."""
+_FRAME = re.compile(r"(?P<file>.+)\((?P<line>\d{1,9})\): (?P<function>.+)")
 
 
 def attribute_time(trace: TraceView) -> Account:
@@ -40,19 +45,17 @@ def attribute_time(trace: TraceView) -> Account:
 
 
 def findings(trace: TraceView, account: Account, steps: Steps) -> tuple[Finding, ...]:
-    return tuple(
-        _finding(trace, cause, time, steps)
-        for cause, time in account.items()
-        if cause != "compute" and time.total >= MENTION_SHARE * trace.window.total
-    )
+    least_us = MENTION_SHARE * trace.window.total
+    lost = [(c, time) for c, time in account.items() if c != "compute" and time.total >= least_us]
+    return tuple(_finding(trace, cause, time, steps) for cause, time in lost)
 
 
 def _finding(trace: TraceView, cause: Cause, time: Intervals, steps: Steps) -> Finding:
     finding = RULES[cause].measure_trace(trace, time)
     # What the host does during a collective on the GPU says nothing of that collective.
     if not (cause == "communication" and trace.is_collective.any()):
-        place = finding.place or places.place(trace, time)
-        finding = replace(finding, place=place, site=places.site(trace, time))
+        place = finding.place or _place(trace, time)
+        finding = replace(finding, place=place, site=_site(trace, time))
     return replace(
         with_measurements(finding, on_gpu=trace.has_gpu, steps=steps.worth(time)),
         cause=cause,
@@ -61,3 +64,24 @@ def _finding(trace: TraceView, cause: Cause, time: Intervals, steps: Steps) -> F
         source="trace",
         phase="training" if trace.host.is_named(names.TRAINING).any() else None,
     )
+
+
+def _place(trace: TraceView, time: Intervals) -> str | None:
+    """The narrowest op, range or function that holds most of `time`."""
+    return next((n for n in _holders(trace.host, time) if not re.match(names.STEP, n)), None)
+
+
+def _site(trace: TraceView, time: Intervals) -> Site | None:
+    """The same among the job's own Python functions."""
+    for name in _holders(trace.host.of_kind(Kind.FRAME), time):
+        if (frame := _FRAME.fullmatch(name)) and not is_library(frame["file"]):
+            return Site(frame["file"], int(frame["line"]), frame["function"])
+    return None
+
+
+def _holders(events: Events, time: Intervals) -> list[str]:
+    held = events.by_name(time.within(events.start, events.end))
+    holders = np.flatnonzero(held > time.total / 2)
+    # Wrappers such as a module's `forward` nest in themselves, and then count as wider.
+    narrowest = np.argsort(events.by_name(events.duration)[holders], kind="stable")
+    return [events.names[index] for index in holders[narrowest]]

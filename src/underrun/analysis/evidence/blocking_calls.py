@@ -1,7 +1,5 @@
 """Calls that block the host until the GPU has caught up, and the idleness that follows them."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from underrun.analysis import names
@@ -16,15 +14,8 @@ SMALL_BYTES = 64 * 1024
 _SMALL_US = 10
 
 
-@dataclass(frozen=True)
-class BlockingCalls:
-    uploads: Events
-    """Those that wait for a copy to the GPU."""
-    reads: Events
-    """Those that wait for a result."""
-
-
-def find(trace: TraceView) -> BlockingCalls:
+def find(trace: TraceView, uploads: bool = False) -> Events:
+    """Those that wait for a result, or with `uploads` those that wait for a copy to the GPU."""
     calls, gpu = trace.calls, trace.gpu
     tied = gpu.is_kind(Kind.COPY) & (trace.launch_of >= 0)
     # A copy that ends before its call does has blocked the host, whatever the call's name.
@@ -33,11 +24,11 @@ def find(trace: TraceView) -> BlockingCalls:
     blocks &= np.isin(calls.lane, trace.threads) & (calls.start < trace.end)
     blocking = calls[blocks]
     # A blocking `.to(device)` is a copy, then a stream's sync with no launch between.
-    uploads = np.sort(trace.launched_at[tied & gpu.is_named(names.TO_GPU)])
+    sent_at = np.sort(trace.launched_at[tied & gpu.is_named(names.TO_GPU)])
     latest = np.searchsorted(trace.launches.start, blocking.start, "right") - 1
-    is_upload = np.isin(np.r_[trace.launches.start, np.nan][latest], uploads)
+    is_upload = np.isin(np.r_[trace.launches.start, np.nan][latest], sent_at)
     is_upload &= ~blocking.is_named("(Device|Event|Ctx)Synchronize")
-    return BlockingCalls(blocking[is_upload], blocking[~is_upload])
+    return blocking[is_upload == uploads]
 
 
 def readbacks(trace: TraceView) -> Events:

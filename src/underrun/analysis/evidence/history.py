@@ -13,7 +13,7 @@ from underrun.analysis.intervals import Floats, Mask
 from underrun.records.captures import Capture, CapturedProcess
 from underrun.records.causes import Cause
 from underrun.records.findings import Site
-from underrun.records.recording import GpuPoint, Loader, NodeContext, ProcessPoint, Recording
+from underrun.records.recording import Loader, NodeContext, Recording
 from underrun.records.samples import ProcessUsage
 
 Reading = Callable[[ProcessUsage], float | None]
@@ -76,12 +76,24 @@ class RecordingView:
         self.window: Mask = (self.began_s < self.trigger_s) & (from_its_end_s < span_s)
         self.window_s, self.steps = float(self.duration[self.window].sum()), int(self.window.sum())
         self.step_s = self.window_s / (self.steps or 1)
-        self.start_s = (
-            float(self.began_s[self.window][0]) if self.steps else self.trigger_s - span_s
-        )
+        self.start_s = float(next(iter(self.began_s[self.window]), self.trigger_s - span_s))
         self.before = self._at_the_usual_pace(earlier & ~self.window)
         """Steps from before the job slowed down. There are none if it did not."""
         self.usual_s = float(self.duration[self.before].mean()) if self.before.any() else None
+
+        self.has_workers = any(loader.workers for loader in recording.loaders)
+        training = (self.stack(thread.stack) for thread in recording.threads if thread.training)
+        self.training_stack = next(training, ())
+        self.points = context.process_history.get(process.pid, ())
+        self.uses_cuda = any(point.gpu_allocated_bytes for point in self.points)
+        """Its training thread then runs ahead of the work, and any line may wait for the GPU."""
+        points = (point for uuid in process.gpus for point in context.gpu_history.get(uuid, ()))
+        self.gpu_points = [point for point in points if point.at <= capture.created_at]
+        """Of its GPUs, up to the trigger. A MIG instance has none."""
+        ratios = [point.utilization_ratio for point in self.gpu_points if self.in_window(point.at)]
+        known = [ratio for ratio in ratios if ratio is not None]
+        self.utilization = sum(known) / len(known) if known else None
+        """The mean over the window."""
 
     def column(self, name: str) -> Floats:
         """Time in a column that the agent lacks is a part of `other`."""
@@ -96,10 +108,6 @@ class RecordingView:
         index = self.recording.sites.get(phase)
         return None if index is None else stacks.users_line(self.stack(index))
 
-    @property
-    def has_workers(self) -> bool:
-        return any(loader.workers for loader in self.recording.loaders)
-
     @cached_property
     def slowest_loader(self) -> Loader | None:
         """The one that the window's steps waited for longest."""
@@ -107,10 +115,6 @@ class RecordingView:
         loaders = self.recording.loaders[:_MOST_LOADERS]
         waits = [waited[which == index].sum() for index in range(len(loaders))]
         return loaders[int(np.argmax(waits))] if waits else None
-
-    @cached_property
-    def training_stack(self) -> Stack:
-        return next((self.stack(t.stack) for t in self.recording.threads if t.training), ())
 
     @cached_property
     def samples(self) -> list[LocatedSample]:
@@ -132,10 +136,6 @@ class RecordingView:
             s for s in self.samples if s.phase == phase and s.step < len(steps) and steps[s.step]
         ]
 
-    @cached_property
-    def points(self) -> tuple[ProcessPoint, ...]:
-        return self.context.process_history.get(self.process.pid, ())
-
     def readings(self, read: Reading) -> list[tuple[float, float]]:
         """One figure of the process's usage wherever it is known, each after its time."""
         values = ((m.at - self.epoch_s, read(m.usage)) for m in self.points if m.usage)
@@ -148,27 +148,8 @@ class RecordingView:
             return None
         return max(readings[-1][1] - readings[0][1], 0) / (readings[-1][0] - readings[0][0])
 
-    @cached_property
-    def gpu_points(self) -> list[GpuPoint]:
-        """Of its GPUs, up to the trigger. A MIG instance has none."""
-        history = self.context.gpu_history
-        points = (point for uuid in self.process.gpus for point in history.get(uuid, ()))
-        return [point for point in points if point.at <= self.capture.created_at]
-
     def in_window(self, at: float) -> bool:
         return at - self.epoch_s >= self.start_s
-
-    @cached_property
-    def utilization(self) -> float | None:
-        """The mean over the window."""
-        ratios = [m.utilization_ratio for m in self.gpu_points if self.in_window(m.at)]
-        known = [ratio for ratio in ratios if ratio is not None]
-        return sum(known) / len(known) if known else None
-
-    @cached_property
-    def uses_cuda(self) -> bool:
-        """Its training thread then runs ahead of the work, and any line may wait for the GPU."""
-        return any(point.gpu_allocated_bytes for point in self.points)
 
     def _at_the_usual_pace(self, steps: Mask) -> Mask:
         """Judged by stretches, since a trouble may have begun long before the window."""

@@ -25,10 +25,6 @@ class Steps:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    @property
-    def mean_us(self) -> float | None:
-        return float((self.end - self.start).mean()) if len(self) else None
-
     def worth(self, time: Intervals) -> float:
         """How many steps' worth `time` is, or 0 if most of it lies outside the steps.
 

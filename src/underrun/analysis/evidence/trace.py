@@ -6,7 +6,7 @@ import numpy as np
 
 from underrun.analysis import names
 from underrun.analysis.events import Events, Kind, Trace
-from underrun.analysis.intervals import Floats, Intervals, Ints, Mask
+from underrun.analysis.intervals import Floats, Intervals
 
 # A host that is busy issuing work launches every 5 to 200 µs, even while Python is being traced.
 PAUSE_US = 1000.0
@@ -14,7 +14,7 @@ PAUSE_US = 1000.0
 TURNAROUND_US = 30
 # Between two ops of a CPU job, Python's own overhead stays under this.
 CPU_PAUSE_US = 500.0
-# Threads that together launch less than this share of the kernels are helpers, and not feeders.
+# Threads that together launch less than this share of the kernels do not count as training.
 _HELPER_SHARE = 0.02
 # The last step's idle end is not part of the loop if it is this much longer than any other's.
 _EPILOGUE_FACTOR = 10
@@ -23,43 +23,49 @@ _STAGING_FACTOR = 10
 
 
 class TraceView:
-    """Answers each question about a trace once. `host` has the training threads alone."""
+    """Answers each question about a trace once."""
 
     def __init__(self, trace: Trace) -> None:
-        self.raw = trace
-        self.all_host, self.gpu = trace.host, trace.gpu
-        self.has_gpu = len(trace.gpu) > 0
-        self.calls = trace.host.of_kind(Kind.CALL)
+        self.raw, self.all_host, self.gpu = trace, trace.host, trace.gpu
+        gpu, kernels = trace.gpu, trace.gpu.is_kind(Kind.KERNEL)
+        self.has_gpu = len(gpu) > 0
+        self.is_collective = kernels & gpu.is_named(names.COLLECTIVE_KERNEL)
+        # A copy within one GPU is part of the computation, unless there is no other.
+        computes = gpu.is_named(names.WITHIN_GPU) & kernels.any()
+        self.is_transfer = gpu.is_kind(Kind.COPY) & ~computes
+        self.compute = gpu[~self.is_collective & ~self.is_transfer].time
+        self.collectives = gpu[self.is_collective].time
+        self.exposed_collectives = self.collectives - gpu[kernels & ~self.is_collective].time
+        """Collectives with no compute kernel beside them."""
 
-    @cached_property
-    def launch_of(self) -> Ints:
-        """For each GPU event, the index in `calls` of what launched it, or -1."""
-        order = np.argsort(self.calls.correlation, kind="stable")
-        known = np.r_[self.calls.correlation[order], -1]
-        found = np.searchsorted(known[:-1], self.gpu.correlation)
-        matched = (known[found] == self.gpu.correlation) & (self.gpu.correlation >= 0)
-        return np.where(matched, np.r_[order, -1][found], -1)
-
-    @cached_property
-    def launched_at(self) -> Floats:
+        self.calls, self.launch_of = trace.host.of_kind(Kind.CALL), trace.launch_of
+        self.launched_at: Floats = np.append(self.calls.start, np.nan)[self.launch_of]
         """When each GPU event's launch began, or NaN."""
-        return np.append(self.calls.start, np.nan)[self.launch_of]
-
-    @cached_property
-    def queued_at(self) -> Floats:
+        self.queued_at: Floats = np.append(self.calls.end, np.nan)[self.launch_of]
         """When each GPU event's launch returned, or NaN."""
-        return np.append(self.calls.end, np.nan)[self.launch_of]
-
-    @cached_property
-    def launches(self) -> Events:
+        self.queued = Intervals.of(self.queued_at, gpu.start)
+        """When work had been launched and had not started."""
+        is_launch = self.calls.is_named(f"{names.LAUNCH}|{names.COPY_CALL}")
+        is_launch[self.launch_of[self.launch_of >= 0]] = True
+        self.launches = self.calls[is_launch]
         """The calls that gave the GPU work: kernels, graphs, copies and memsets."""
-        chosen = self.calls.is_named(f"{names.LAUNCH}|{names.COPY_CALL}")
-        chosen[self.launch_of[self.launch_of >= 0]] = True
-        return self.calls[chosen]
+        self.kernel_launches = self.calls.named(names.LAUNCH)
 
-    @cached_property
-    def kernel_launches(self) -> Events:
-        return self.calls.named(names.LAUNCH)
+        self.host = trace.host[np.isin(trace.host.lane, self.threads)]
+        """The events of the threads that train."""
+        self.outer_ops = outermost(self.host.of_kind(Kind.OP))
+        self.aten_ops = outermost(self.host.named("^aten::"))
+        """The tensor operations that the job's code asked for, without those that they call."""
+        lanes = np.unique(self.host.lane[self.host.is_named(names.BACKWARD)]).tolist()
+        self.backward_threads = [lane for lane in lanes if lane != self.threads[0]]
+        """Backward has threads of its own only for tensors that are on a device."""
+        signs_of_a_gpu = trace.host_only, self.backward_threads, len(self.kernel_launches)
+        self.host_only = not self.has_gpu and any(signs_of_a_gpu)
+        """Whether the job uses a GPU that the trace does not show."""
+
+        self.window = Intervals.of([self.start], [self.end])
+        self.idle = self.window - gpu.time
+        """When the GPU ran nothing at all."""
 
     @cached_property
     def lost_launches(self) -> Events:
@@ -70,30 +76,6 @@ class TraceView:
         begun = np.searchsorted(self.calls.named("StreamBeginCapture").start, launches.start)
         ended = np.searchsorted(self.calls.named("StreamEndCapture").start, launches.start)
         return launches[~np.isin(launches.correlation, self.gpu.correlation) & (begun <= ended)]
-
-    @cached_property
-    def is_collective(self) -> Mask:
-        return self.gpu.is_kind(Kind.KERNEL) & self.gpu.is_named(names.COLLECTIVE_KERNEL)
-
-    @cached_property
-    def is_transfer(self) -> Mask:
-        """A copy within one GPU is part of the computation, unless there is no other."""
-        copies = self.gpu.is_kind(Kind.COPY)
-        computes = self.gpu.is_kind(Kind.KERNEL).any()
-        return copies & ~self.gpu.is_named(names.WITHIN_GPU) if computes else copies
-
-    @cached_property
-    def compute(self) -> Intervals:
-        return self.gpu[~self.is_collective & ~self.is_transfer].time
-
-    @cached_property
-    def collectives(self) -> Intervals:
-        return self.gpu[self.is_collective].time
-
-    @cached_property
-    def exposed_collectives(self) -> Intervals:
-        """Collectives with no compute kernel beside them."""
-        return self.collectives - self.gpu[self.gpu.is_kind(Kind.KERNEL) & ~self.is_collective].time
 
     @cached_property
     def threads(self) -> list[int]:
@@ -118,42 +100,12 @@ class TraceView:
         return list(dict.fromkeys(found))
 
     @cached_property
-    def backward_threads(self) -> list[int]:
-        """Backward has threads of its own only for tensors that are on a device."""
-        lanes = np.unique(self.host.lane[self.host.is_named(names.BACKWARD)]).tolist()
-        return [lane for lane in lanes if lane != self.threads[0]]
-
-    @property
-    def host_only(self) -> bool:
-        """Whether the job uses a GPU that the trace does not show."""
-        signs = self.raw.host_only, self.backward_threads, len(self.kernel_launches)
-        return not self.has_gpu and any(signs)
-
-    @cached_property
-    def host(self) -> Events:
-        """All the events of `threads`."""
-        return self.all_host[np.isin(self.all_host.lane, self.threads)]
-
-    @cached_property
-    def outer_ops(self) -> Events:
-        return outermost(self.host.of_kind(Kind.OP))
-
-    @cached_property
-    def aten_ops(self) -> Events:
-        """The tensor operations that the job's code asked for, without those that they call."""
-        return outermost(self.host.named("^aten::"))
-
-    @cached_property
-    def window(self) -> Intervals:
-        return Intervals.of([self.start], [self.end])
-
-    @cached_property
     def start(self) -> float:
         # Before the first kernel, unseen work is what was launched before the recording began.
         first_kernel = self.gpu.start[self.gpu.is_kind(Kind.KERNEL)][:1].sum()
-        blind = self.unseen_work.end[self.unseen_work.end <= first_kernel]
+        unseen = self.unseen_work.end[self.unseen_work.end <= first_kernel]
         first = np.r_[self._framing.start[:1], self.gpu.start[:1]].min()
-        return float(blind.max(initial=first))
+        return float(unseen.max(initial=first))
 
     @cached_property
     def end(self) -> float:
@@ -214,21 +166,11 @@ class TraceView:
         syncing = self.host.named(names.SYNC_CALL).time
         return (idle & (self.queued | syncing | copying)).longer_than(PAUSE_US)
 
-    @cached_property
-    def queued(self) -> Intervals:
-        """When work had been launched and had not started."""
-        return Intervals.of(self.queued_at, self.gpu.start)
-
     @property
     def _framing(self) -> Events:
         """Python's calls also span the profiler's own start and stop, so they set no bounds."""
         framing = self.host.of_kind(Kind.OP, Kind.RANGE, Kind.CALL)
         return framing if len(framing) or self.has_gpu else self.host
-
-    @cached_property
-    def idle(self) -> Intervals:
-        """When the GPU ran nothing at all."""
-        return self.window - self.gpu.time
 
     @cached_property
     def pauses(self) -> Intervals:
@@ -237,9 +179,9 @@ class TraceView:
             return (self.window - self.outer_ops.time).longer_than(CPU_PAUSE_US)
         if not len(self.launches):
             return self.idle.longer_than(PAUSE_US)
-        feeding = self.launches[np.isin(self.launches.lane, self.threads)].time
+        issuing = self.launches[np.isin(self.launches.lane, self.threads)].time
         waiting = self.host.named(names.SYNC_CALL).time
-        return (self.window - feeding - waiting).longer_than(PAUSE_US)
+        return (self.window - issuing - waiting).longer_than(PAUSE_US)
 
 
 def outermost(events: Events) -> Events:

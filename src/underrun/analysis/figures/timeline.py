@@ -1,5 +1,6 @@
 """A picture of the window in a bounded number of spans, however many events there are."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -53,23 +54,24 @@ class _Row:
         return _Row(self.start[first], self.end[first + counts - 1], label, counts)
 
 
-_Sketch = tuple[str, Literal["account", "host", "gpu"], list[_Row]]
+_Draft = tuple[str, Literal["account", "host", "gpu"], list[_Row]]
+"""A lane's name, its kind, and a row for each depth."""
 
 
 def draw(trace: TraceView, account: Account, max_spans: int) -> Timeline | None:
     if not len(trace.window):
         return None
-    sketches = [_account_lane(trace, account), *_host_lanes(trace), *_gpu_lanes(trace)]
-    rows = [row for _, _, lane_rows in sketches for row in lane_rows]
+    drafts = [_account_lane(trace, account), *_host_lanes(trace), *_gpu_lanes(trace)]
+    rows = [row for _, _, lane_rows in drafts for row in lane_rows]
     crowded = sum(len(row.start) for row in rows) > max_spans
     resolution = max(trace.window.total / max_spans if crowded else 0, _FINEST_US)
     while (
         resolution < trace.window.total and sum(len(r.breaks(resolution)) for r in rows) > max_spans
     ):
         resolution *= 1.5
-    sketches = [(n, kind, [row.merged(resolution) for row in rows]) for n, kind, rows in sketches]
-    labels, keys = _labels(trace, sketches, max_spans // _SPANS_PER_LABEL)
-    return Timeline(labels, tuple(_lane(sketch, keys) for sketch in sketches if sketch[2]))
+    drafts = [(n, kind, [row.merged(resolution) for row in rows]) for n, kind, rows in drafts]
+    labels, keys = _labels(trace, drafts, max_spans // _SPANS_PER_LABEL)
+    return Timeline(labels, tuple(_lane(draft, keys) for draft in drafts if draft[2]))
 
 
 def _rows(trace: TraceView, start: Floats, end: Floats, label: Ints, depth: Ints) -> list[_Row]:
@@ -83,33 +85,29 @@ def _rows(trace: TraceView, start: Floats, end: Floats, label: Ints, depth: Ints
     return rows
 
 
-def _account_lane(trace: TraceView, account: Account) -> _Sketch:
+def _account_lane(trace: TraceView, account: Account) -> _Draft:
     start = np.concatenate([time.start for time in account.values()])
     end = np.concatenate([time.end for time in account.values()])
     # The name after the trace's last stands for "named as its part".
     unnamed = len(trace.gpu.names) * len(_PARTS)
-    label = np.repeat(
-        [unnamed + _PARTS.index(p) for p in account], list(map(len, account.values()))
-    )
+    label = np.concatenate([np.full(len(t), unnamed + _PARTS.index(p)) for p, t in account.items()])
     order = np.argsort(start)
     rows = _rows(trace, start[order], end[order], label[order], np.zeros(len(order), np.intp))
     return "GPU time" if trace.has_gpu else "Training time", "account", rows
 
 
-def _host_lanes(trace: TraceView) -> list[_Sketch]:
+def _host_lanes(trace: TraceView) -> Iterator[_Draft]:
     part = np.zeros(len(trace.host.names), np.intp)
     for cause in reversed(CAUSES):
         if sign := RULES[cause].sign:
             part[trace.host.names.matching(sign)] = _PARTS.index(cause)
     # Python's calls nest far too deep to draw, so only those that show a cause are kept.
     shown = ~trace.host.is_kind(Kind.FRAME) | (part[trace.host.name] > 0)
-    lanes: list[_Sketch] = []
     for thread in trace.threads[:_MAX_THREADS]:
         events = trace.host[shown & (trace.host.lane == thread)]
         label = _label(events, part[events.name])
         rows = _rows(trace, events.start, events.end, label, depths(events.start, events.end))
-        lanes.append((_thread_name(trace, thread), "host", rows))
-    return lanes
+        yield _thread_name(trace, thread), "host", rows
 
 
 def _thread_name(trace: TraceView, thread: int) -> str:
@@ -121,22 +119,18 @@ def _thread_name(trace: TraceView, thread: int) -> str:
     return f"{kind} {trace.raw.lanes[thread][1]}"
 
 
-def _gpu_lanes(trace: TraceView) -> list[_Sketch]:
+def _gpu_lanes(trace: TraceView) -> Iterator[_Draft]:
     gpu = trace.gpu
-    part = np.select(
-        [trace.is_collective, trace.is_transfer],
-        [_PARTS.index("communication"), _PARTS.index("copy")],
-        _PARTS.index("compute"),
-    )
+    part = np.full(len(gpu), _PARTS.index("compute"))
+    part[trace.is_transfer] = _PARTS.index("copy")
+    part[trace.is_collective] = _PARTS.index("communication")
     busy = np.bincount(gpu.lane, gpu.duration)
-    lanes: list[_Sketch] = []
     for stream in np.argsort(-busy, kind="stable")[: min(_MAX_STREAMS, np.count_nonzero(busy))]:
         at = gpu.lane == stream
         flat = np.zeros(at.sum(), np.intp)
         rows = _rows(trace, gpu.start[at], gpu.end[at], _label(gpu, part)[at], flat)
         device, name = trace.raw.lanes[stream]
-        lanes.append((f"GPU {device} stream {name.removeprefix('stream ')}", "gpu", rows))
-    return lanes
+        yield f"GPU {device} stream {name.removeprefix('stream ')}", "gpu", rows
 
 
 def _label(events: Events, part: Ints) -> Ints:
@@ -144,10 +138,10 @@ def _label(events: Events, part: Ints) -> Ints:
 
 
 def _labels(
-    trace: TraceView, sketches: list[_Sketch], limit: int
+    trace: TraceView, drafts: list[_Draft], limit: int
 ) -> tuple[tuple[Label, ...], dict[int, int]]:
     """The labels, and each key's index among them. Past the limit, the briefest go unnamed."""
-    rows = [row for _, _, lane_rows in sketches for row in lane_rows]
+    rows = [row for _, _, lane_rows in drafts for row in lane_rows]
     keys, key = np.unique(np.concatenate([row.label for row in rows]), return_inverse=True)
     time = np.bincount(key, np.concatenate([row.end - row.start for row in rows]))
     names = trace.gpu.names
@@ -161,8 +155,8 @@ def _labels(
     return tuple(labels), indexes
 
 
-def _lane(sketch: _Sketch, indexes: dict[int, int]) -> Lane:
-    name, kind, rows = sketch
+def _lane(draft: _Draft, indexes: dict[int, int]) -> Lane:
+    name, kind, rows = draft
     spans = sorted(
         (start, depth, round(end - start, 1), indexes[label], count)
         for depth, row in enumerate(rows)

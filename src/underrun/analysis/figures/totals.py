@@ -1,12 +1,14 @@
 """The figures of a first look at a trace: kernels, ops, copies, queueing, steps and FLOPs."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from underrun.analysis.attribution.trace import Account
-from underrun.analysis.events import Events, Kind
+from underrun.analysis.events import Events, Kind, Trace
 from underrun.analysis.evidence.steps import Steps
 from underrun.analysis.evidence.trace import TURNAROUND_US, TraceView
-from underrun.analysis.intervals import Floats, Intervals, Ints, Mask, parents
+from underrun.analysis.intervals import Floats, Intervals, Ints, parents
 from underrun.records.analysis import Copies, Flops, Gpu, IdleKind, KernelKind, Spread, Step, Total
 
 TOP = 25
@@ -17,6 +19,7 @@ _KERNEL_KINDS: dict[KernelKind, str] = {
     "convolution": r"(?i)conv(?!ert)|[dw]grad|fprop|winograd|scudnn|implicit_gemm|igemm",
     "attention": r"(?i)attention|attn|flash|fmha|sdpa",
 }
+_KINDS: tuple[KernelKind, ...] = (*_KERNEL_KINDS, "communication", "memory", "other")
 
 
 def gpu_figures(trace: TraceView) -> Gpu | None:
@@ -25,7 +28,7 @@ def gpu_figures(trace: TraceView) -> Gpu | None:
         return None
     kernels = gpu.of_kind(Kind.KERNEL)
     collectives, exposed = trace.collectives, trace.exposed_collectives
-    kinds = _kinds(trace)
+    kind = _kinds(trace)
     tied = trace.launch_of >= 0
     launched, started = np.sort(trace.launched_at[tied]), gpu.start[tied]
     waiting = np.searchsorted(launched, launched, "right") - np.searchsorted(started, launched)
@@ -39,26 +42,20 @@ def gpu_figures(trace: TraceView) -> Gpu | None:
         communication_us=_us(collectives.total),
         overlap_ratio=round(1 - exposed.total / collectives.total, 4) if len(collectives) else None,
         idle_us=_idle(trace),
-        time_by_kind_us={
-            kind: _us(gpu.duration[among].sum()) for kind, among in kinds.items() if among.any()
-        },
-        top_kernels=_top_kernels(gpu, kinds),
+        time_by_kind_us={_KINDS[k]: _us(gpu.duration[kind == k].sum()) for k in np.unique(kind)},
+        top_kernels=tuple(_top_kernels(gpu, kind)),
         kernel_us=_spread(kernels.duration),
         launch_delay_us=_spread(np.maximum(started - trace.queued_at[tied], 0)),
         queue_depth=_spread(np.maximum(waiting, 0).astype(float)),
-        copies=_copies(gpu.of_kind(Kind.COPY)),
+        copies=tuple(_copies(gpu.of_kind(Kind.COPY))),
     )
 
 
-def _kinds(trace: TraceView) -> dict[KernelKind, Mask]:
-    gpu = trace.gpu
-    kinds = {kind: gpu.is_named(pattern) for kind, pattern in _KERNEL_KINDS.items()}
-    kinds |= {"communication": trace.is_collective, "memory": ~gpu.is_kind(Kind.KERNEL)}
-    rest = np.ones(len(gpu), bool)
-    for kind in reversed(kinds):
-        kinds[kind] = kinds[kind] & rest
-        rest &= ~kinds[kind]
-    return kinds | {"other": rest}
+def _kinds(trace: TraceView) -> Ints:
+    """Each GPU event's index in `_KINDS`."""
+    named = map(trace.gpu.is_named, _KERNEL_KINDS.values())
+    signs = [*named, trace.is_collective, ~trace.gpu.is_kind(Kind.KERNEL)]
+    return np.select(signs[::-1], list(range(len(signs)))[::-1], _KINDS.index("other"))
 
 
 def _idle(trace: TraceView) -> dict[IdleKind, float]:
@@ -73,39 +70,23 @@ def _idle(trace: TraceView) -> dict[IdleKind, float]:
     }
 
 
-def _top_kernels(gpu: Events, kinds: dict[KernelKind, Mask]) -> tuple[Total, ...]:
+def _top_kernels(gpu: Events, kind: Ints) -> Iterator[Total]:
     counts, times = gpu.by_name(), gpu.by_name(gpu.duration)
-    return tuple(
-        Total(
-            gpu.names[name],
-            int(counts[name]),
-            _us(times[name]),
-            next(kind for kind, among in kinds.items() if among[gpu.name == name].any()),
-        )
-        for name in _largest(times)
-    )
+    for n in _largest(times):
+        yield Total(gpu.names[n], int(counts[n]), _us(times[n]), _KINDS[kind[gpu.name == n].min()])
 
 
-def _copies(copies: Events) -> tuple[Copies, ...]:
-    counts, times = copies.by_name(), copies.by_name(copies.duration)
-    sizes = copies.by_name(copies.amount)
-    return tuple(
-        Copies(copies.names[name], int(counts[name]), _us(times[name]))
-        if np.isnan(sizes[name])
-        else Copies(
-            copies.names[name],
-            int(counts[name]),
-            _us(times[name]),
-            int(sizes[name]),
-            float(round(sizes[name] / times[name] * 1e6)),
-        )
-        for name in _largest(times)
-    )
+def _copies(copies: Events) -> Iterator[Copies]:
+    counts, times, sizes = map(copies.by_name, (None, copies.duration, copies.amount))
+    for n in _largest(times):
+        size = None if np.isnan(sizes[n]) else int(sizes[n])
+        rate = None if size is None else float(round(sizes[n] / times[n] * 1e6))
+        yield Copies(copies.names[n], int(counts[n]), _us(times[n]), size, rate)
 
 
-def top_ops(trace: TraceView) -> tuple[Total, ...]:
+def top_ops(trace: Trace) -> tuple[Total, ...]:
     """Ops and CUDA calls of all threads, by the greater of self time and GPU time."""
-    host = trace.all_host
+    host = trace.host
     index = np.flatnonzero(host.is_kind(Kind.OP, Kind.CALL))
     index = index[np.argsort(host.lane[index], kind="stable")]
     ops = host[index]

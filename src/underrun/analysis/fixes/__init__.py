@@ -3,7 +3,8 @@
 A file's `ADVICE` says when the fix applies and what to do. Its keys are `cause`, `cause.variant` or
 the name of a remark, and its blanks are filled from the finding's measurements. It may also have
 these functions of a finding: `applies`, a further condition; `blanks`, more to fill in; and
-`saved_ratio`, the share of the job's time that the fix should save.
+`saved_ratio`, the share of the job's time that the fix should save. `REPLACES` lists the ids of
+the fixes that are left out where this one applies.
 """
 
 from collections.abc import Iterator
@@ -24,8 +25,13 @@ _FILES = {name: import_module(f"{__name__}.{name}") for name in IDS}
 
 def applicable(finding: Finding) -> Iterator[tuple[str, float | None]]:
     """The id of each fix that applies, and the share of the job's time that it should save."""
-    for name, file in _FILES.items():
-        if _key(name, finding) and (not hasattr(file, "applies") or file.applies(finding)):
+    files = {
+        name: file
+        for name, file in _FILES.items()
+        if _key(name, finding) and (not hasattr(file, "applies") or file.applies(finding))
+    }
+    for name, file in files.items():
+        if not any(name in getattr(other, "REPLACES", ()) for other in files.values()):
             yield name, file.saved_ratio(finding) if hasattr(file, "saved_ratio") else None
 
 

@@ -8,6 +8,7 @@ ADVICE = dict.fromkeys(
     ("host", "sync", "launch"),
     "The {optimizer} optimizer's step holds {optimizer_ratio:.0%} of this time: {how}.",
 )
+REPLACES = ("keep_on_gpu", "move_host_work", "remove_syncs")
 
 
 def applies(finding: Finding) -> bool:

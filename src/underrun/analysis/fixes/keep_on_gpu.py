@@ -1,7 +1,5 @@
 """Keep tensors, and the work on them, on the GPU."""
 
-from underrun.records.findings import Finding
-
 ADVICE = {
     "copy.tiny_upload": "These copies are tiny. Build constants once, on the GPU, and send the "
     "rest as one pinned tensor with `non_blocking=True`.",
@@ -10,7 +8,3 @@ ADVICE = {
     "host.cpu_ops": "CPU ops, `{op:.70}` above all, fill {ops_ratio:.0%} of these pauses. Move "
     "their tensors to the GPU or, if they prepare the batch, into the DataLoader's workers.",
 }
-
-
-def applies(finding: Finding) -> bool:
-    return "optimizer" not in finding.measurements

@@ -1,7 +1,5 @@
 """Stop waiting for the GPU in the loop."""
 
-from underrun.records.findings import Finding
-
 ADVICE = {
     "sync.item": "Take `.item()`, `float()` and printing of GPU tensors out of the loop: "
     "accumulate on the GPU with `total += loss.detach()`, and read the value every few hundred "
@@ -18,7 +16,3 @@ ADVICE = {
     "sync": "This op reads a result back. Move it out of the loop, or run it every few hundred "
     "steps.",
 }
-
-
-def applies(finding: Finding) -> bool:
-    return "optimizer" not in finding.measurements

@@ -24,9 +24,8 @@ def found(
     **measurements: object,
 ) -> Finding:
     """A rule's part of a finding. The rule's caller adds the cause and the time."""
-    return with_measurements(
-        Finding(cause, variant=variant, site=site, place=place), **measurements
-    )
+    finding = Finding(cause, variant=variant, site=site, place=place)
+    return with_measurements(finding, **measurements)
 
 
 def with_measurements(finding: Finding, **measurements: object) -> Finding:

@@ -3,8 +3,8 @@
 import re
 
 from underrun.analysis import names
-from underrun.analysis.phrases import pace, percent, quoted, sentences, took
-from underrun.analysis.rules.base import Rule, found, with_measurements
+from underrun.analysis.phrases import pace, percent, quoted, sentences, took, worker
+from underrun.analysis.rules.base import Rule, found
 from underrun.records.analysis import TraceAnalysis
 from underrun.records.findings import Finding
 from underrun.text import counted
@@ -21,18 +21,18 @@ def measure(trace: TraceAnalysis) -> Finding:
         float32_us = sum(k.time_us for k in gpu.top_kernels if _FLOAT32_MATMUL.search(k.name))
         unfused = gpu.time_by_kind_us.get("other", 0) > gpu.busy_us / 2
         variant = "float32" if float32_us > gpu.busy_us / 4 else "unfused" if unfused else "tuned"
-    finding = found(
+    # Line profilers blame the call in which the host waits for a busy GPU.
+    long_ops = (op for op in trace.top_ops if gpu and op.time_us > trace.window_us / 2)
+    wait = next((op for op in long_ops if _BLOCKING_CALL.search(op.name)), None)
+    return found(
         variant,
         on_gpu=bool(gpu),
         compute_ratio=trace.breakdown_us["compute"] / trace.window_us,
         step_us=trace.step_us,
         float32_ratio=min(float32_us / gpu.busy_us, 1) if gpu and float32_us else None,
+        waits_in=wait and wait.name,
+        wait_us=wait and wait.time_us,
     )
-    for op in trace.top_ops if gpu else ():
-        # Line profilers blame the call in which the host waits for a busy GPU.
-        if _BLOCKING_CALL.search(op.name) and op.time_us > trace.window_us / 2:
-            return with_measurements(finding, waits_in=op.name, wait_us=op.time_us)
-    return finding
 
 
 def describe(finding: Finding) -> str:
@@ -41,7 +41,7 @@ def describe(finding: Finding) -> str:
     m = finding.measurements
     step = f", at {took(m['step_us'])} a step" if m.get("step_us") else ""
     return sentences(
-        f"The {_worker(finding)} computed {percent(m['compute_ratio'])} of the time{step}.",
+        f"The {worker(finding)} computed {percent(m['compute_ratio'])} of the time{step}.",
         "waits_in" in m
         and f"The host's {took(m['wait_us'])} in {quoted(m['waits_in'])} is its wait for that "
         "work, not a cost of its own.",
@@ -61,15 +61,11 @@ def no_stall(finding: Finding) -> str:
 
 def next_step(finding: Finding) -> str:
     return sentences(
-        f"Nothing keeps the {_worker(finding)} waiting for long.",
+        f"Nothing keeps the {worker(finding)} waiting for long.",
         finding.variant == "gpu_unseen" and TRACE_THE_GPU,
         finding.variant == "tuned"
         and "To go faster, start from the top kernels, and compare step time, not utilization.",
     )
-
-
-def _worker(finding: Finding) -> str:
-    return "GPU" if finding.measurements["on_gpu"] else "training thread"
 
 
 RULE = Rule(describe, next_step)

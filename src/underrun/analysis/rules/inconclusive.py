@@ -69,36 +69,30 @@ def describe(finding: Finding) -> str:
                 m["lost_launches"]
                 and f"The kernels of {counted(m['lost_launches'], 'launch')} are missing.",
             )
-        case "cut_short":
-            return "The file ends before any GPU events, which the profiler writes last."
-        case "thinned":
-            return (
-                "Most events were taken out of this file after it was recorded, so its gaps prove "
-                f"nothing. At face value the cause is {m['apparent_cause']}."
-            )
         case "lost_kernels":
             return (
                 f"The host launched {counted(m['launches'], 'kernel')}, and the trace lacks "
                 f"{m['lost_launches']:,} of them. The recording failed: it does not show an idle "
                 "GPU."
             )
-        case "no_ops":
-            return "The trace has no tensor ops and no GPU work."
         case "too_short":
             return f"The trace covers {took(m['window_us'])}, too little to show that all is well."
-        case "host_only":
-            return (
-                "The job uses a GPU, but only its host was recorded. The host spends its time in "
-                "ops, and may be either feeding the GPU or waiting for it."
-            )
         case "no_steps":
             where = finding.site and f"The training thread is at {finding.site}."
             return sentences("No whole step was recorded.", where)
         case "slower" | "gpu_unseen":
             return no_stall(finding)
-    return "The trace spans no time."
+    return _FLAWS.get(finding.variant or "", "The trace spans no time.").format_map(m)
 
 
+_FLAWS = {
+    "cut_short": "The file ends before any GPU events, which the profiler writes last.",
+    "thinned": "Most events were taken out of this file after it was recorded, so its gaps prove "
+    "nothing. At face value the cause is {apparent_cause}.",
+    "no_ops": "The trace has no tensor ops and no GPU work.",
+    "host_only": "The job uses a GPU, but only its host was recorded. The host spends its time in "
+    "ops, and may be either feeding the GPU or waiting for it.",
+}
 _NEXT_STEPS = {
     "no_host_events": "Profile again with both `ProfilerActivity.CPU` and `ProfilerActivity.CUDA`.",
     "profiler": "Profile more steps, after a warmup step of `torch.profiler.schedule`.",

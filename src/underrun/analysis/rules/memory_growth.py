@@ -33,15 +33,11 @@ def find(history: RecordingView) -> Finding | None:
 def _follows_evaluation(history: RecordingView, growth: Growth) -> bool:
     """Whether memory is nearly level between the readings that no evaluation came between."""
     on_gpu = growth.memory == "gpu"
-    readings = [
-        (point.at - history.epoch_s, used)
-        for point in history.points
-        if (
-            used := point.gpu_allocated_bytes
-            if on_gpu
-            else point.usage and point.usage.private_bytes
-        )
-    ]
+    if on_gpu:
+        readings = [(p.at - history.epoch_s, p.gpu_allocated_bytes or 0.0) for p in history.points]
+    else:
+        readings = history.readings(lambda usage: usage.private_bytes)
+    readings = [(at_s, used) for at_s, used in readings if used]
     evaluated = history.column("evaluation") > 0
     if len(readings) < 2 or not evaluated.any():
         return False

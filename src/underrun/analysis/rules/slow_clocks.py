@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from underrun.analysis.evidence.history import BUSY, RecordingView
-from underrun.analysis.phrases import percent, sentences
+from underrun.analysis.phrases import percent
 from underrun.analysis.rules.base import Rule, found
 from underrun.records.findings import Finding
 from underrun.records.recording import GpuPoint
@@ -29,11 +29,9 @@ def _share(points: Sequence[GpuPoint], reason: str) -> float:
 
 
 def describe(finding: Finding) -> str:
-    return sentences(
-        *(
-            f"A {reason} slowdown held the GPU's clocks down {percent(share)} of the time."
-            for reason, share in finding.measurements["slowed_ratios"].items()
-        )
+    return " ".join(
+        f"A {reason} slowdown held the GPU's clocks down {percent(share)} of the time."
+        for reason, share in finding.measurements["slowed_ratios"].items()
     )
 
 

@@ -29,12 +29,12 @@ _VARIANTS = {
 def claim(trace: TraceView, unclaimed: Intervals) -> Intervals:
     if not trace.has_gpu:
         return Intervals.of()
-    idle = blocking_calls.idle_after(trace, blocking_calls.find(trace).reads, unclaimed)
+    idle = blocking_calls.idle_after(trace, blocking_calls.find(trace), unclaimed)
     return blocking_calls.readbacks(trace).time | idle
 
 
 def measure_trace(trace: TraceView, time: Intervals) -> Finding:
-    reads = blocking_calls.find(trace).reads
+    reads = blocking_calls.find(trace)
     ops = enclosing(trace.aten_ops, reads)
     op = (ops if len(ops) > len(reads) / 2 else reads).heaviest()
     trips = len(blocking_calls.round_trips(trace, reads)[0])
