@@ -1,9 +1,9 @@
 """Picks out of an analysis what both reports say about it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import count
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from underrun import gains, text
 from underrun.records.analysis import (
@@ -16,9 +16,7 @@ from underrun.records.analysis import (
 )
 from underrun.records.captures import Verdict
 from underrun.records.findings import Finding
-from underrun.report import wording
-
-Key = TypeVar("Key", bound=str)
+from underrun.report.wording import metric, percent, rank_list, time
 
 MAX_WARNINGS = 12
 """Each of hundreds of ranks can bring warnings of its own."""
@@ -50,27 +48,18 @@ class Rank(NamedTuple):
     lag: RankLag | None
 
 
-def shares(times_us: Mapping[Key, float]) -> list[Share]:
+def shares(times_us: Mapping[str, float]) -> list[Share]:
     """`compute` first, then the largest. What took no time is left out."""
     total = sum(times_us.values())
     found = [Share(name, time, time / total) for name, time in times_us.items() if time > 0]
     return sorted(found, key=lambda share: (share.name != "compute", -share.time_us))
 
 
-def traces(analysis: Analysis) -> tuple[TraceAnalysis, ...]:
-    return analysis.ranks if isinstance(analysis, JobAnalysis) else (analysis,)
-
-
-def traced(analysis: Analysis) -> bool:
-    """A capture may hold only histories and stacks."""
-    return any(trace.breakdown_us or not trace.history for trace in traces(analysis))
-
-
 def basis(analysis: Analysis) -> str | None:
     """Why the breakdown is of the training thread's time, if it is not of the GPU's."""
-    if any(trace.gpu for trace in traces(analysis)):
+    if any(trace.gpu for trace in analysis.ranks):
         return None
-    return _HOST_ONLY if any(trace.host_only for trace in traces(analysis)) else _CPU_ONLY
+    return _HOST_ONLY if any(trace.host_only for trace in analysis.ranks) else _CPU_ONLY
 
 
 def scope(analysis: Analysis) -> str:
@@ -80,12 +69,7 @@ def scope(analysis: Analysis) -> str:
         return f"{traced_in}mean of {text.counted(len(analysis.ranks), 'rank')}"
     noun = "traced step" if analysis.history else "step"
     steps = f", {text.counted(analysis.step_count, noun)}" if analysis.step_count else ""
-    return f"{wording.time(analysis.window_us)}{steps}"
-
-
-def main_finding(analysis: Analysis, verdict: Verdict) -> Finding | None:
-    findings = analysis.findings if isinstance(analysis, TraceAnalysis) else ()
-    return next((finding for finding in findings if finding.cause == verdict.cause), None)
+    return f"{time(analysis.window_us)}{steps}"
 
 
 def lesser_findings(trace: TraceAnalysis, verdict: Verdict) -> list[Finding]:
@@ -103,9 +87,10 @@ def main_loss(breakdown_us: Mapping[Part, float]) -> Share | None:
     return next((share for share in shares(breakdown_us) if share.name != "compute"), None)
 
 
-def ranks(job: JobAnalysis) -> list[Rank]:
+def ranks(job: Analysis) -> list[Rank]:
     """A trace that does not give its rank gets the lowest number that is free."""
-    lags, taken = {lag.rank: lag for lag in job.lags}, {trace.rank for trace in job.ranks}
+    lags = {lag.rank: lag for lag in job.lags} if isinstance(job, JobAnalysis) else {}
+    taken = {trace.rank for trace in job.ranks}
     free = (number for number in count() if number not in taken)
     numbers = [next(free) if trace.rank is None else trace.rank for trace in job.ranks]
     return [Rank(i, number, job.ranks[i], lags.get(number)) for i, number in enumerate(numbers)]
@@ -119,8 +104,7 @@ def interest(rank: Rank, verdict: Verdict) -> tuple[bool, float]:
 
 def notable_ranks(job: JobAnalysis, limit: int) -> list[Rank]:
     """At most `limit`, in order of rank."""
-    chosen = sorted(ranks(job), key=lambda rank: interest(rank, job.verdict))[:limit]
-    return sorted(chosen, key=lambda rank: rank.position)
+    return sorted(sorted(ranks(job), key=lambda rank: interest(rank, job.verdict))[:limit])
 
 
 def warnings(analysis: Analysis) -> list[str]:
@@ -131,41 +115,36 @@ def warnings(analysis: Analysis) -> list[str]:
         for rank in ranks(analysis):
             for warning in rank.trace.warnings:
                 sharers[warning].append(rank.number)
-        found += [f"{wording.rank_list(who)}: {warning}" for warning, who in sharers.items()]
+        found += [f"{rank_list(who)}: {warning}" for warning, who in sharers.items()]
     if len(found) > MAX_WARNINGS:
         return [*found[:MAX_WARNINGS], f"{len(found) - MAX_WARNINGS:,} more are in the JSON."]
     return found
 
 
-def figures(trace: TraceAnalysis) -> list[Figure]:
+def figures(trace: TraceAnalysis) -> Iterator[Figure]:
     """The first-look figures. One that the trace cannot give is left out."""
-    found = []
     if trace.step_us is not None:
         steps = text.counted(trace.step_count, "step")
-        found.append(Figure("Step time", wording.time(trace.step_us), f"mean of {steps}"))
+        yield Figure("Step time", time(trace.step_us), f"mean of {steps}")
     if trace.gpu:
-        found += _gpu_figures(trace.gpu, trace.window_us)
+        yield from _gpu_figures(trace.gpu, trace.window_us)
     if flops := trace.flops:
         macs = flops.macs_per_step
-        note = "" if macs is None else f"{wording.metric(macs, 'MACs')} per step"
-        found.append(Figure("Arithmetic", wording.metric(flops.per_second, "FLOP/s"), note))
-    return found
+        note = "" if macs is None else f"{metric(macs, 'MACs')} per step"
+        yield Figure("Arithmetic", metric(flops.per_second, "FLOP/s"), note)
 
 
-def _gpu_figures(gpu: Gpu, window_us: float) -> list[Figure]:
-    time = wording.time
-    found = []
+def _gpu_figures(gpu: Gpu, window_us: float) -> Iterator[Figure]:
     if window_us:
-        busy = wording.percent(min(1, gpu.busy_us / window_us))
-        found.append(Figure("GPU busy", busy, f"{time(gpu.busy_us)} of {time(window_us)}"))
+        busy = percent(min(1, gpu.busy_us / window_us))
+        yield Figure("GPU busy", busy, f"{time(gpu.busy_us)} of {time(window_us)}")
     note = f"median {time(gpu.kernel_us.median)}" if gpu.kernel_us else ""
-    found.append(Figure("Kernels", f"{gpu.kernels:,}", note))
+    yield Figure("Kernels", f"{gpu.kernels:,}", note)
     if delay := gpu.launch_delay_us:
-        found.append(Figure("Launch delay", time(delay.median), f"median; p95 {time(delay.p95)}"))
+        yield Figure("Launch delay", time(delay.median), f"median; p95 {time(delay.p95)}")
     if depth := gpu.queue_depth:
-        found.append(Figure("Queue depth", f"{depth.median:,.0f}", f"median; max {depth.max:,.0f}"))
+        yield Figure("Queue depth", f"{depth.median:,.0f}", f"median; max {depth.max:,.0f}")
     if gpu.communication_us:
         overlap = gpu.overlap_ratio
-        note = "" if overlap is None else f"{wording.percent(overlap)} hidden by compute"
-        found.append(Figure("Collectives", time(gpu.communication_us), note))
-    return found
+        note = "" if overlap is None else f"{percent(overlap)} hidden by compute"
+        yield Figure("Collectives", time(gpu.communication_us), note)

@@ -13,7 +13,7 @@ MAX_GROUPS = 12
 _MOST_NAMES = 3
 
 
-class Group(NamedTuple):
+class ThreadGroup(NamedTuple):
     """Threads with one stack, in any ranks."""
 
     who: str
@@ -28,22 +28,13 @@ class Group(NamedTuple):
         return self.training or not all(frame.library for frame in self.frames)
 
 
-def decides(analysis: Analysis) -> bool:
-    if isinstance(analysis, JobAnalysis):
-        return analysis.history_decides
-    return bool(analysis.history and analysis.history.decides)
-
-
-def telling(analysis: Analysis) -> tuple[int | None, History] | None:
+def most_affected(analysis: Analysis) -> tuple[int | None, History] | None:
     """The rank that the verdict names, or else the one that lost most, and its history."""
-    found = [(trace.rank, trace.history) for trace in digest.traces(analysis) if trace.history]
-    if not found:
-        return None
-    rank, history = max(
-        found,
+    return max(
+        ((trace.rank, trace.history) for trace in analysis.ranks if trace.history),
         key=lambda item: (item[0] == analysis.verdict.rank, sum(s.ratio for s in item[1].stalls)),
+        default=None,
     )
-    return rank if isinstance(analysis, JobAnalysis) else None, history
 
 
 def shares(history: History) -> list[digest.Share]:
@@ -59,15 +50,15 @@ def scope(history: History) -> str:
     return f"{text.duration(history.window_s)}, {text.counted(history.window_steps, 'step')}"
 
 
-def groups(analysis: Analysis) -> list[Group]:
+def groups(analysis: Analysis) -> list[ThreadGroup]:
     """The odd rank first, then training threads, then those in the user's code."""
     members = defaultdict(list)
-    for trace in digest.traces(analysis):
+    for trace in analysis.ranks:
         for thread in trace.history.threads if trace.history else ():
             odd = thread.training and trace.rank is not None and trace.rank == analysis.verdict.rank
             members[thread.frames, thread.training, odd].append((trace.rank, thread.name))
     several = isinstance(analysis, JobAnalysis)
-    found = [Group(_who(threads, several), *key) for key, threads in members.items()]
+    found = [ThreadGroup(_who(threads, several), *key) for key, threads in members.items()]
     return sorted(found, key=lambda group: (not group.odd, not group.training, not group.matters))
 
 

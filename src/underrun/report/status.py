@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
+from underrun.records.samples import GpuSample
 from underrun.records.status import JobStatus, Status
 from underrun.text import counted, duration, printable, size
 
 T = TypeVar("T")
 _COLOURS = {"firing": "bold red", "pending": "yellow", "ok": "green"}
+_GPU_HEADERS = ("GPU", "Name", "Busy", "Memory", "Power", "Temp", "Jobs")
+_PROCESS_HEADERS = ("Pid", "Rank", "GPU", "State", "Steps", "Step p50", "p90", "p99", "Samples/s")
 
 
 def status_view(status: Status) -> Group:
@@ -21,7 +24,7 @@ def status_view(status: Status) -> Group:
     problems += [status.store_error, *status.notices]
     parts += [_text(problem, "yellow") for problem in problems if problem]
     if status.gpus:
-        parts += ["", _gpus(status)]
+        parts += ["", _table(_GPU_HEADERS, (_gpu_row(gpu, status) for gpu in status.gpus))]
     for job in status.jobs:
         parts += ["", *_job(job, status)]
     if not status.jobs:
@@ -37,23 +40,21 @@ def _headline(status: Status) -> str:
     return ", ".join(facts)
 
 
-def _gpus(status: Status) -> Table:
-    rows = []
-    for gpu in status.gpus:
-        uuids = {gpu.uuid, *(instance.uuid for instance in gpu.mig_instances)}
-        jobs = [j.job.id for j in status.jobs if any(uuids & set(p.gpus) for p in j.processes)]
-        rows.append(
-            (
-                str(gpu.index),
-                gpu.name or "-",
-                "MIG" if gpu.mig_instances else _known(gpu.utilization_ratio, "{:.0%}".format),
-                f"{_known(gpu.memory_used_bytes, size)} of {_known(gpu.memory_total_bytes, size)}",
-                _known(gpu.power_watts, "{:.0f} W".format),
-                _known(gpu.temperature_celsius, "{:.0f} °C".format),
-                ", ".join(jobs) or "-",
-            )
-        )
-    return _table(("GPU", "Name", "Busy", "Memory", "Power", "Temp", "Jobs"), rows)
+def _gpu_row(gpu: GpuSample, status: Status) -> tuple[str, ...]:
+    jobs = [j.job.id for j in status.jobs if any(_uuids(gpu) & set(p.gpus) for p in j.processes)]
+    return (
+        str(gpu.index),
+        gpu.name or "-",
+        "MIG" if gpu.mig_instances else _known(gpu.utilization_ratio, "{:.0%}".format),
+        f"{_known(gpu.memory_used_bytes, size)} of {_known(gpu.memory_total_bytes, size)}",
+        _known(gpu.power_watts, "{:.0f} W".format),
+        _known(gpu.temperature_celsius, "{:.0f} °C".format),
+        ", ".join(jobs) or "-",
+    )
+
+
+def _uuids(gpu: GpuSample) -> set[str]:
+    return {gpu.uuid, *(instance.uuid for instance in gpu.mig_instances)}
 
 
 def _job(job: JobStatus, status: Status) -> Iterator[RenderableType]:
@@ -61,11 +62,7 @@ def _job(job: JobStatus, status: Status) -> Iterator[RenderableType]:
     capturing = f", capturing {job.capturing}" if job.capturing else ""
     cause = f", idle time goes to {job.cause}" if job.cause else ""
     yield _text(f"Job {job.job.id} ({', '.join(facts)}){cause}{capturing}", "bold")
-    indices = {
-        uuid: str(gpu.index)
-        for gpu in status.gpus
-        for uuid in (gpu.uuid, *(instance.uuid for instance in gpu.mig_instances))
-    }
+    indices = {uuid: str(gpu.index) for gpu in status.gpus for uuid in _uuids(gpu)}
     rows = [
         (
             str(process.pid),
@@ -78,14 +75,10 @@ def _job(job: JobStatus, status: Status) -> Iterator[RenderableType]:
         )
         for process in job.processes
     ]
-    yield _table(
-        ("Pid", "Rank", "GPU", "State", "Steps", "Step p50", "p90", "p99", "Samples/s"), rows
-    )
+    yield _table(_PROCESS_HEADERS, rows)
     for process in job.processes:
         yield from (_text(f"{process.pid}: {problem}", "yellow") for problem in process.problems)
-    triggers = Table.grid(padding=(0, 2))
-    triggers.add_column(no_wrap=True)
-    triggers.add_column(no_wrap=True)
+    triggers = Table.grid(Column(no_wrap=True), Column(no_wrap=True), padding=(0, 2))
     for state in job.triggers:
         colour = _COLOURS.get(state.state, "dim")
         triggers.add_row(_text(state.trigger), _text(state.state, colour), _text(state.reason))

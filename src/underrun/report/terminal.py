@@ -14,6 +14,7 @@ from underrun.records.analysis import (
     JobAnalysis,
     Total,
     TraceAnalysis,
+    traced,
 )
 from underrun.records.captures import Verdict
 from underrun.records.causes import about
@@ -33,13 +34,9 @@ LIBRARY_FRAMES = 3
 Cell = str | Text
 
 
-def print_verdict(verdict: Verdict, console: Console) -> None:
-    _print_verdict(verdict, verdict.max_speedup, console)
-
-
 def print_analysis(analysis: Analysis, console: Console) -> None:
     verdict = analysis.verdict
-    _print_verdict(verdict, digest.max_speedup(analysis, verdict), console)
+    print_verdict(verdict, console, analysis)
     if verdict.cause == "hang":
         _print_stacks(history.groups(analysis), console)
     else:
@@ -47,7 +44,7 @@ def print_analysis(analysis: Analysis, console: Console) -> None:
     _print_breakdown(analysis, console)
     if isinstance(analysis, TraceAnalysis):
         _print_trace(analysis, console)
-    elif digest.traced(analysis):
+    elif traced(analysis.ranks):
         _print_ranks(analysis, console)
     _print_warnings(digest.warnings(analysis), console)
 
@@ -55,14 +52,9 @@ def print_analysis(analysis: Analysis, console: Console) -> None:
 def print_comparison(comparison: Comparison, console: Console) -> None:
     _print(_text(comparison.summary, "bold"), console)
     console.print()
-    sides = [
-        (label, f"{time(time_us)} per {comparison.per}, {verdict.cause}")
-        for label, time_us, verdict in (
-            ("Before", comparison.before_us, comparison.before),
-            ("After", comparison.after_us, comparison.after),
-        )
-    ]
-    _print_fields(sides, console)
+    before = f"{time(comparison.before_us)} per {comparison.per}, {comparison.before.cause}"
+    after = f"{time(comparison.after_us)} per {comparison.per}, {comparison.after.cause}"
+    _print_fields([("Before", before), ("After", after)], console)
     for title, changes in (
         (f"Time per {comparison.per}", comparison.parts),
         ("Host ops, self time", comparison.ops[:TOP_ROWS]),
@@ -75,31 +67,28 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
     _print_warnings(comparison.warnings, console)
 
 
-def _print_verdict(verdict: Verdict, max_speedup: float | None, console: Console) -> None:
+def print_verdict(verdict: Verdict, console: Console, analysis: Analysis | None = None) -> None:
     colour = {"healthy": "green", "inconclusive": "yellow"}.get(verdict.cause, "red")
     cause = (text.printable(verdict.cause), f"bold {colour}")
     _print(Text.assemble(cause, (f": {about(verdict.cause).title}", "bold")), console)
     _print(_text(verdict.summary), console)
     rank = None if verdict.rank is None else f"rank {verdict.rank}"
-    gain = (
-        f"at most {wording.speedup(max_speedup)} as fast, for the whole job" if max_speedup else ""
-    )
+    gain = digest.max_speedup(analysis, verdict)
     fields = [
         ("Fix" if about(verdict.cause).is_fault else "Next", verdict.advice),
         ("Where", ", ".join(filter(None, (rank, verdict.node, verdict.location)))),
-        ("Gain", gain),
+        ("Gain", f"at most {wording.speedup(gain)} as fast, for the whole job" if gain else ""),
     ]
     if known := [(label, value) for label, value in fields if value]:
         console.print()
         _print_fields(known, console)
 
 
-def _print_stacks(groups: Sequence[history.Group], console: Console) -> None:
+def _print_stacks(groups: Sequence[history.ThreadGroup], console: Console) -> None:
     shown = [group for group in groups if group.matters][: history.MAX_GROUPS]
     for group in shown:
         role = ", the odd one out" if group.odd else ", training" if group.training else ""
-        console.print()
-        _print(_text(f"{group.who}{role}", "bold red" if group.odd else "bold"), console)
+        _print_heading(f"{group.who}{role}", console, "bold red" if group.odd else "bold")
         for depth, frame in enumerate(group.frames):
             if depth < LIBRARY_FRAMES or not frame.library:
                 line = f"  {wording.source(frame)} in {frame.function}"
@@ -109,11 +98,11 @@ def _print_stacks(groups: Sequence[history.Group], console: Console) -> None:
 
 
 def _print_history(analysis: Analysis, console: Console) -> None:
-    if history.decides(analysis) and (told := history.telling(analysis)) and told[1].stalls:
-        rank, past = told
-        whose = "" if rank is None else f" on rank {rank}"
-        _print_heading(f"Before the trigger{whose} ({history.scope(past)})", console)
-        _print_shares(history.shares(past), past.stalls[0].cause, console)
+    rank, recent = history.most_affected(analysis) or (None, None)
+    if analysis.history_decides and recent and recent.stalls:
+        whose = f" on rank {rank}" if isinstance(analysis, JobAnalysis) and rank is not None else ""
+        _print_heading(f"Before the trigger{whose} ({history.scope(recent)})", console)
+        _print_shares(history.shares(recent), recent.stalls[0].cause, console)
 
 
 def _print_breakdown(analysis: Analysis, console: Console) -> None:
@@ -146,7 +135,7 @@ def _print_trace(trace: TraceAnalysis, console: Console) -> None:
     if lesser := [finding for finding in findings if finding.ratio >= digest.MINOR_RATIO]:
         _print_heading("Lesser causes", console)
         _print_fields([(f.cause, f"{f.summary} {f.advice}") for f in lesser], console, LABEL_WIDTH)
-    if figures := digest.figures(trace):
+    if figures := list(digest.figures(trace)):
         _print_heading((trace.gpu and trace.gpu.name) or "Figures", console)
         fields = [(f.label, f"{f.value} ({f.note})" if f.note else f.value) for f in figures]
         _print_fields(fields, console, LABEL_WIDTH)
@@ -177,11 +166,10 @@ def _print_ranks(job: JobAnalysis, console: Console) -> None:
 
 def _rank_row(rank: digest.Rank, verdict: Verdict) -> list[Cell]:
     trace, lag = rank.trace, rank.lag
-    step_us = lag.step_us if lag else trace.step_us
     loss = digest.main_loss(trace.breakdown_us)
     cells = (
         str(rank.number),
-        _time_or_dash(step_us),
+        _time_or_dash(lag.step_us if lag else trace.step_us),
         percent(trace.breakdown_us.get("compute", 0) / trace.window_us) if trace.window_us else "-",
         f"{loss.name} {percent(loss.ratio)}" if loss else "-",
         time(lag.collective_us) if lag else "-",
@@ -198,12 +186,7 @@ def _change_row(change: Change) -> list[Cell]:
         difference = Text(f"+{time(after - before)}", "red")
     else:
         difference = Text(time(after - before), "green" if after < before else "")
-    return [
-        wording.short_name(change.name),
-        _time_or_dash(before),
-        _time_or_dash(after),
-        difference,
-    ]
+    return [wording.short_name(change.name), *map(_time_or_dash, (before, after)), difference]
 
 
 def _time_or_dash(time_us: float | None) -> str:
@@ -216,9 +199,9 @@ def _print_warnings(warnings: Sequence[str], console: Console) -> None:
         _print_fields([(Text("Warning", "yellow"), warning) for warning in warnings], console)
 
 
-def _print_heading(title: str, console: Console) -> None:
+def _print_heading(title: str, console: Console, style: str = "bold") -> None:
     console.print()
-    _print(_text(title, "bold"), console)
+    _print(_text(title, style), console)
 
 
 def _print_fields(fields: Iterable[tuple[Cell, str]], console: Console, width: int = 0) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from underrun.analysis import names
 from underrun.analysis.events import Events
-from underrun.analysis.evidence.blocking_calls import SMALL_BYTES, find, idle_after, readbacks
+from underrun.analysis.evidence import blocking_calls
 from underrun.analysis.evidence.trace import TraceView
 from underrun.analysis.intervals import Intervals
 from underrun.analysis.phrases import (
@@ -22,7 +22,7 @@ SIGN = rf"{names.COPY_CALL}|^aten::_?pin_memory$"
 
 
 def transfers(trace: TraceView) -> Intervals:
-    return trace.gpu[trace.is_transfer].time - readbacks(trace).time
+    return trace.gpu[trace.is_transfer].time - blocking_calls.readbacks(trace).time
 
 
 def claim(trace: TraceView, unclaimed: Intervals) -> Intervals:
@@ -32,8 +32,9 @@ def claim(trace: TraceView, unclaimed: Intervals) -> Intervals:
     calls = trace.host.named(names.COPY_CALL)
     staging = calls[moving.within(calls.start, calls.end) > 0].time
     pinning = trace.host.named("^aten::_?pin_memory$").time
-    uploads = find(trace, uploads=True)
-    return moving | staging | pinning | idle_after(trace, uploads, unclaimed - moving)
+    uploads = blocking_calls.find(trace, uploads=True)
+    after = blocking_calls.idle_after(trace, uploads, unclaimed - moving)
+    return moving | staging | pinning | after
 
 
 def measure_trace(trace: TraceView, time: Intervals) -> Finding:
@@ -56,7 +57,7 @@ def measure_trace(trace: TraceView, time: Intervals) -> Finding:
 def _variant(name: str, copies: Events) -> str:
     if not re.search(names.TO_GPU, name):
         return "download" if re.search(names.FROM_GPU, name) else "between_gpus"
-    if np.median(copies.amount) <= SMALL_BYTES:
+    if np.median(copies.amount) <= blocking_calls.SMALL_BYTES:
         return "tiny_upload"
     return "pinned" if "Pinned" in name else "pageable" if "Pageable" in name else "upload"
 

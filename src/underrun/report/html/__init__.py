@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from underrun import __version__, text
-from underrun.records.analysis import Analysis, JobAnalysis
+from underrun.records.analysis import Analysis, JobAnalysis, traced
 from underrun.records.captures import Capture
 from underrun.records.causes import CAUSES, about
 from underrun.report import digest, history, wording
@@ -30,21 +30,20 @@ def render(
     """
     verdict = (capture and capture.verdict) or (analysis and analysis.verdict)
     script = _static("timeline.js") + _static("page.js")
-    return (
-        _environment()
-        .get_template("page.html")
-        .render(
-            title=title,
-            capture=capture,
-            verdict=verdict,
-            warnings=[problem] if problem else digest.warnings(analysis) if analysis else [],
-            analysis=analysis,
-            job=analysis if isinstance(analysis, JobAnalysis) else None,
-            panels=views.panels(analysis) if analysis else [],
-            style=_static("report.css"),
-            script=script,
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        )
+    ranks = views.detailed_ranks(analysis) if analysis else []
+    page = _environment().get_template("page.html")
+    return page.render(
+        title=title,
+        capture=capture,
+        verdict=verdict,
+        warnings=[problem] if problem else digest.warnings(analysis) if analysis else [],
+        analysis=analysis,
+        job=analysis if isinstance(analysis, JobAnalysis) else None,
+        panels=sorted(ranks),
+        visible=ranks[:1],
+        style=_static("report.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
@@ -67,6 +66,7 @@ def _environment() -> jinja2.Environment:
         views=views,
         wording=wording,
         version=__version__,
+        traced=traced,
         counted=text.counted,
     )
     environment.filters.update(

@@ -1,10 +1,10 @@
 """The geometry of the history's charts. Lengths are percentages of a chart's width or height."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from underrun import text
-from underrun.records.history import Chart, History, Series
+from underrun.records.history import Chart, History
 
 # One long stall must not flatten the rest: the scale ends at this many times the window's step.
 _TALLEST_STEPS = 4
@@ -18,7 +18,7 @@ class Column(NamedTuple):
     title: str
 
 
-class Steps(NamedTuple):
+class StepChart(NamedTuple):
     top_us: float
     clipped: bool
     columns: list[Column]
@@ -32,7 +32,7 @@ class Line(NamedTuple):
     points: str
 
 
-def steps(history: History, chart: Chart) -> Steps:
+def steps(history: History, chart: Chart) -> StepChart:
     by_column = [
         {name: us for name, us in zip(chart.step_us, values, strict=False) if us}
         for values in zip(*chart.step_us.values(), strict=False)
@@ -52,31 +52,24 @@ def steps(history: History, chart: Chart) -> Steps:
         for name, values in chart.step_us.items()
         if max(filter(None, values), default=0) > top_us / 100
     ]
-    return Steps(top_us, tallest_us > top_us, columns, drawn)
+    return StepChart(top_us, tallest_us > top_us, columns, drawn)
 
 
-def lines(chart: Chart) -> list[Line]:
-    drawn = (
-        _line("GPU utilization", chart.gpu_utilization_ratio, "{:.0%}".format, 1),
-        _line("GPU memory", chart.gpu_memory_bytes, text.size),
-        _line("Host memory", chart.host_memory_bytes, text.size),
-        _line("CPU cores", chart.cpu_cores, "{:.1f}".format, 1),
-    )
-    return [line for line in drawn if line]
+def lines(chart: Chart) -> Iterator[Line]:
+    """Each from zero, so that a wobble does not look like growth."""
+    for label, series, say, least_top in (
+        ("GPU utilization", chart.gpu_utilization_ratio, "{:.0%}".format, 1),
+        ("GPU memory", chart.gpu_memory_bytes, text.size, 0),
+        ("Host memory", chart.host_memory_bytes, text.size, 0),
+        ("CPU cores", chart.cpu_cores, "{:.1f}".format, 1),
+    ):
+        known = {100 * (i + 0.5) / len(series): v for i, v in enumerate(series) if v is not None}
+        if len(known) > 1:
+            top = max(least_top, *known.values()) or 1
+            points = " ".join(f"{x:.1f},{100 * (1 - v / top):.0f}" for x, v in known.items())
+            yield Line(label, say(known[max(known)]), say(top), points)
 
 
 def ticks(chart: Chart) -> list[str]:
     before = (chart.span_s * (1 - tick / _TICKS) for tick in range(_TICKS))
     return [*(f"\N{MINUS SIGN}{text.duration(seconds)}" for seconds in before), "trigger"]
-
-
-def _line(
-    label: str, series: Series, say: Callable[[float], str], least_top: float = 0
-) -> Line | None:
-    """From zero, so that a wobble does not look like growth."""
-    known = [(index, value) for index, value in enumerate(series) if value is not None]
-    if len(known) < 2:
-        return None
-    top = max(least_top, *(value for _, value in known)) or 1
-    points = (f"{100 * (i + 0.5) / len(series):.1f},{100 * (1 - v / top):.0f}" for i, v in known)
-    return Line(label, say(known[-1][1]), say(top), " ".join(points))

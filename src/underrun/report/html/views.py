@@ -1,12 +1,11 @@
 """Chooses what the page draws, so that its size does not grow with the steps or the ranks."""
 
 import math
-from typing import NamedTuple
 
 import msgspec
 from markupsafe import Markup
 
-from underrun.records.analysis import Analysis, JobAnalysis, Part, Step, TraceAnalysis
+from underrun.records.analysis import Analysis, JobAnalysis, Part, TraceAnalysis
 from underrun.records.causes import about
 from underrun.report import digest, wording
 
@@ -21,32 +20,12 @@ NAME_LIMIT = 300
 """Names of C++ kernels run to thousands of characters."""
 
 
-class Panel(NamedTuple):
-    """A trace that is drawn in detail. One is visible at a time."""
-
-    position: int
-    rank: int | None
-    """`None` for a lone trace."""
-    trace: TraceAnalysis
-    visible: bool
-
-
-def panels(analysis: Analysis) -> list[Panel]:
-    if isinstance(analysis, TraceAnalysis):
-        return [Panel(0, None, analysis, True)]
+def detailed_ranks(analysis: Analysis) -> list[digest.Rank]:
+    """Those that get a panel. One is visible at a time, beginning with the first."""
     verdict = analysis.verdict
-    chosen = sorted(
-        digest.ranks(analysis),
-        key=lambda rank: (
-            rank.number != verdict.rank,
-            rank.trace.timeline is None,
-            digest.interest(rank, verdict),
-        ),
-    )[:DETAILED_RANKS]
-    return [
-        Panel(rank.position, rank.number, rank.trace, rank is chosen[0])
-        for rank in sorted(chosen, key=lambda rank: rank.position)
-    ]
+    ranks = sorted(digest.ranks(analysis), key=lambda rank: digest.interest(rank, verdict))
+    ranks.sort(key=lambda rank: (rank.number != verdict.rank, rank.trace.timeline is None))
+    return ranks[:DETAILED_RANKS]
 
 
 def rank_columns(job: JobAnalysis) -> list[digest.Rank]:
@@ -57,11 +36,6 @@ def rank_columns(job: JobAnalysis) -> list[digest.Rank]:
         min(ranks[start : start + size], key=lambda rank: digest.interest(rank, job.verdict))
         for start in range(0, len(ranks), size)
     ]
-
-
-def slowest_steps(trace: TraceAnalysis) -> list[Step]:
-    slowest = sorted(trace.steps, key=lambda step: -step.duration_us)[:TABLE_ROWS]
-    return sorted(slowest, key=lambda step: step.start_us)
 
 
 def legend(trace: TraceAnalysis) -> list[Part]:
