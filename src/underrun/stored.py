@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import io
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +15,6 @@ from underrun.records.captures import Capture
 from underrun.text import printable, size, without_lone_surrogates
 
 RESTORE = "Restore it from a backup of data_dir, or capture again"
-_CHUNK_BYTES = 2**18
 _MAX_CAUSE_CHARACTERS = 200
 
 
@@ -36,9 +36,7 @@ def decode(name: str, file: Path | IO[bytes], kind: Any, max_bytes: int | None =
 def check(name: str, path: Path) -> None:
     """Raises as `decode` does unless the file is whole by its checksum. It takes little memory."""
     with explained(name), gzip.open(path) as content:
-        while content.read(_CHUNK_BYTES):
-            pass
-        if not content.tell():
+        if not content.seek(0, io.SEEK_END):  # Which reads all of it.
             raise EOFError
 
 

@@ -1,6 +1,6 @@
 """What changed between two analyses."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from underrun.analysis.decide.job import mean
 from underrun.analysis.figures.totals import TOP
@@ -18,11 +18,9 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
     if not all(sides := [traced(before.ranks), traced(after.ranks)]):
         raise UnderrunError(_NO_TRACE)
     per_step = all(rank.step_us for side in sides for rank in side)
-
-    def tables(table: Callable[[TraceAnalysis, bool], dict[str, float]]) -> list[dict[str, float]]:
-        return [mean(table(rank, per_step) for rank in side) for side in sides]
-
-    old, new = tables(_parts)
+    (old, old_ops, old_kernels), (new, new_ops, new_kernels) = (
+        map(mean, zip(*(_times(rank, per_step) for rank in side), strict=True)) for side in sides
+    )
     before_us, after_us = round(sum(old.values()), 3), round(sum(new.values()), 3)
     # A part that one side lacks took no time there, while an op may only have left the top.
     parts = _changes(dict.fromkeys(new, 0.0) | old, dict.fromkeys(old, 0.0) | new)
@@ -41,35 +39,24 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
         after_us=after_us,
         speedup=round(before_us / after_us, 3) if before_us and after_us else None,
         parts=parts,
-        ops=_changes(*tables(_ops)),
-        kernels=_changes(*tables(_kernels)),
+        ops=_changes(old_ops, new_ops),
+        kernels=_changes(old_kernels, new_kernels),
         warnings=tuple(_warnings(sides, per_step)),
     )
 
 
-def _parts(rank: TraceAnalysis, per_step: bool) -> dict[str, float]:
+def _times(rank: TraceAnalysis, per_step: bool) -> tuple[dict[str, float], ...]:
+    """Of its parts, its ops and its kernels, by name, in a step or else in the window."""
     accounts = [step.breakdown_us for step in rank.steps] if per_step else []
-    return mean(accounts or [rank.breakdown_us])
-
-
-def _ops(rank: TraceAnalysis, per_step: bool) -> dict[str, float]:
+    parts = mean(accounts or [rank.breakdown_us])
+    steps = repeats = float(rank.step_count if per_step else 1)
+    if per_step and parts.get("compute") and len(rank.steps) == rank.step_count:
+        # How many steps' worth of computing the window holds: it may hold more than whole steps.
+        repeats = rank.breakdown_us["compute"] / parts["compute"]
     # The host's ops keep to its steps, while the GPU may still be busy with an earlier one.
-    steps = rank.step_count if rank.gpu and per_step else _repeats(rank, per_step)
-    return {op.name: op.time_us / steps for op in rank.top_ops}
-
-
-def _kernels(rank: TraceAnalysis, per_step: bool) -> dict[str, float]:
-    steps = _repeats(rank, per_step)
-    return {k.name: k.time_us / steps for k in rank.gpu.top_kernels} if rank.gpu else {}
-
-
-def _repeats(rank: TraceAnalysis, per_step: bool) -> float:
-    """How many steps' worth of computing the window holds: it may hold more than whole steps."""
-    if not per_step:
-        return 1
-    each = _parts(rank, per_step).get("compute")
-    all_listed = len(rank.steps) == rank.step_count
-    return rank.breakdown_us["compute"] / each if each and all_listed else rank.step_count
+    ops = {op.name: op.time_us / (steps if rank.gpu else repeats) for op in rank.top_ops}
+    kernels = {k.name: k.time_us / repeats for k in rank.gpu.top_kernels} if rank.gpu else {}
+    return parts, ops, kernels
 
 
 def _changes(before: Mapping[str, float], after: Mapping[str, float]) -> tuple[Change, ...]:
@@ -102,15 +89,11 @@ def _largest(part: Change, before_us: float) -> str | None:
     return f"The largest change is in {part.name}, from {took(old)} to {took(new)}."
 
 
-def _warnings(sides: Sequence[Sequence[TraceAnalysis]], per_step: bool) -> list[str]:
-    warnings = [
-        f"{label}: {warning}"
-        for label, side in zip(("Before", "After"), sides, strict=True)
-        for warning in dict.fromkeys(warning for rank in side for warning in rank.warnings)
-    ]
+def _warnings(sides: Sequence[Sequence[TraceAnalysis]], per_step: bool) -> Iterator[str]:
+    for label, side in zip(("Before", "After"), sides, strict=True):
+        yield from dict.fromkeys(f"{label}: {text}" for rank in side for text in rank.warnings)
     if not per_step:
-        warnings.append("Steps are not marked on both sides: the windows may hold unequal work.")
+        yield "Steps are not marked on both sides: the windows may hold unequal work."
     old, new = (side[0].gpu and (side[0].gpu.name or "a GPU") for side in sides)
     if old != new:
-        warnings.append(f"The first ran on {old or 'no GPU'}, and the second on {new or 'no GPU'}.")
-    return warnings
+        yield f"The first ran on {old or 'no GPU'}, and the second on {new or 'no GPU'}."

@@ -18,9 +18,6 @@ from underrun.records.analysis import Analysis, TraceAnalysis
 from underrun.records.captures import ANALYSIS_FILE, CONTEXT_FILE
 from underrun.text import printable
 
-Progress = Callable[[int, int], None]
-"""Is told the bytes read so far, and the bytes in all."""
-
 # TensorBoard's folders, and those of most trainers, have a subfolder for each run or recording.
 _LEVELS = ("*", "*/*", "*/*/*")
 # What a stored capture keeps beside its traces.
@@ -28,11 +25,11 @@ _STORED_BESIDE = ("capture.json", ANALYSIS_FILE, CONTEXT_FILE)
 _STORED_RECORDING = ".recording.json.gz"
 
 
-def analyze(paths: Sequence[Path], progress: Progress | None = None) -> Analysis:
+def analyze(paths: Sequence[Path], progress: Callable[[int, int], None] | None = None) -> Analysis:
     """The analysis of one trace, or of several as the ranks of a job.
 
     Raises `UnderrunError` for a path that holds no trace. Within a folder or an archive, such
-    files are skipped with a warning.
+    files are skipped with a warning. `progress` is told the bytes read so far, and those in all.
     """
     files = list({os.path.realpath(f): f for path in paths for f in _expand(path)}.values())
     total = sum(os.path.getsize(file) for file in files if os.path.isfile(file))
@@ -116,7 +113,7 @@ def _expand(path: Path) -> list[Path]:
         os.listdir(path)  # `glob` would take a folder that it may not read for an empty one.
         files: list[Path] = []
         for level in _LEVELS:
-            here = sorted(filter(_may_be_trace, path.glob(level)))
+            here = sorted(f for f in path.glob(level) if may_be_trace(f) and os.path.isfile(f))
             # An archive of a run's code must not hide the traces in a subfolder.
             if any(file.suffix.lower() not in ARCHIVE_SUFFIXES for file in here):
                 files = here
@@ -135,7 +132,3 @@ def _expand(path: Path) -> list[Path]:
         )
         raise UnderrunError(printable(message))
     return files
-
-
-def _may_be_trace(file: Path) -> bool:
-    return may_be_trace(file) and os.path.isfile(file)

@@ -92,8 +92,7 @@ def count_within(instants: Floats, start: Floats, end: Floats) -> Ints:
 
 def following(instants: Floats, times: Floats, default: float) -> Floats:
     """The first of the sorted `instants` at or after each time."""
-    found: Floats = np.r_[instants, default][np.searchsorted(instants, times)]
-    return found
+    return np.append(instants, default)[np.searchsorted(instants, times)]
 
 
 def depths(start: Floats, end: Floats) -> Ints:

@@ -1,7 +1,7 @@
 """The analysis of one process, from evidence through attribution and `decide` to wording."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec import convert
@@ -102,30 +102,23 @@ def _worded(found: Sequence[Finding], window_us: float = 0.0) -> tuple[Finding, 
     return tuple(wording.worded(with_fixes(finding, window_us)) for finding in found)
 
 
-def _warnings(trace: TraceView) -> list[str]:
-    warnings = []
+def _warnings(trace: TraceView) -> Iterator[str]:
     lost, launches = len(trace.lost_launches), len(trace.kernel_launches)
     if lost > _LOST_WARNING_SHARE * launches:
-        warnings.append(f"The kernels of {lost:,} of {counted(launches, 'launch')} are missing.")
+        yield f"The kernels of {lost:,} of {counted(launches, 'launch')} are missing."
     if trace.gpu_stops_early:
-        warnings.append("GPU events stop before the last steps, which were left out.")
+        yield "GPU events stop before the last steps, which were left out."
     if (idle_us := min(trace.epilogue_us, trace.host.end.max(initial=0) - trace.end)) > PAUSE_US:
-        warnings.append(
+        yield (
             f"The last step ends in {took(idle_us)} without an op, unlike the others. That was "
             "left out, as the end of the loop."
         )
-    if len(busy := _busy_ratios(trace)) > 1:
-        warnings.append(
+    device_of = np.unique([device for device, _ in trace.raw.lanes], return_inverse=True)[1]
+    device = device_of[trace.gpu.lane]
+    if len(numbers := np.unique(device)) > 1:
+        times = (trace.gpu[device == number].time & trace.window for number in numbers)
+        busy = [time.total / (trace.window.total or 1) for time in times]
+        yield (
             f"The trace has {len(busy)} GPUs, and time counts as busy when any one is. Each alone "
             f"is busy {percent(min(busy))} to {percent(max(busy))} of the time."
         )
-    return warnings
-
-
-def _busy_ratios(trace: TraceView) -> list[float]:
-    device_of = np.unique([device for device, _ in trace.raw.lanes], return_inverse=True)[1]
-    device = device_of[trace.gpu.lane]
-    return [
-        (trace.gpu[device == number].time & trace.window).total / (trace.window.total or 1)
-        for number in np.unique(device)
-    ]

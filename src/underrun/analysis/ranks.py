@@ -1,6 +1,6 @@
 """Combines the records of a job's ranks into one analysis. It reads no trace and no clock."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -34,16 +34,13 @@ def combine(analyses: Sequence[TraceAnalysis], nodes: Sequence[CapturedNode] = (
     return replace(analysis, verdict=replace(analysis.verdict, max_speedup=bound))
 
 
-def _warnings(ranks: Sequence[TraceAnalysis], steps: int) -> list[str]:
+def _warnings(ranks: Sequence[TraceAnalysis], steps: int) -> Iterator[str]:
     if cut := next((a for a in ranks if a.cut_short and a.rank is None), None):
-        return [f"{cut.file} is cut short and lacks its rank, so no straggler was looked for."]
-    if len({analysis.rank for analysis in ranks} - {None}) < len(ranks):
-        return ["The traces are not each of a different rank, so no straggler was looked for."]
-    warnings = []
-    if not steps and len(ranks) > 1 and not all(analysis.history for analysis in ranks):
-        warnings.append("The ranks have no step in common, so no straggler was looked for.")
-    if (world := max(analysis.world_size or 0 for analysis in ranks)) > len(ranks):
-        warnings.append(
-            f"Only {len(ranks)} of {world} ranks are here: another may be the late one."
-        )
-    return warnings
+        yield f"{cut.file} is cut short and lacks its rank, so no straggler was looked for."
+    elif len({analysis.rank for analysis in ranks} - {None}) < len(ranks):
+        yield "The traces are not each of a different rank, so no straggler was looked for."
+    else:
+        if not steps and len(ranks) > 1 and not all(analysis.history for analysis in ranks):
+            yield "The ranks have no step in common, so no straggler was looked for."
+        if (world := max(analysis.world_size or 0 for analysis in ranks)) > len(ranks):
+            yield f"Only {len(ranks)} of {world} ranks are here: another may be the late one."

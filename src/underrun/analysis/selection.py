@@ -28,7 +28,7 @@ def one_for_each_rank(
     distinct = _last_of_each(sorted(found, key=_preference), _content)
     _refuse_several_runs(distinct)
     latest = _last_of_each(distinct, lambda candidate: _worker(candidate, named))
-    kept = _last_of_each(latest, _rank)
+    kept = _last_of_each(latest, lambda c: c if c.analysis.rank is None else c.analysis.rank)
     warnings = []
     if earlier := len(distinct) - len(latest):
         warnings.append(
@@ -38,11 +38,9 @@ def one_for_each_rank(
     if left_out := sorted(set(latest) - set(kept), key=_preference):
         names = ", ".join(str(candidate.place) for candidate in left_out[:_MOST_NAMED])
         warnings.append(
-            printable(
-                f"Each rank counts once, by its last whole trace, which leaves out "
-                f"{counted(len(left_out), 'trace')}: {names}"
-                f"{' and more' if left_out[_MOST_NAMED:] else ''}. Analyse each recording apart."
-            )
+            f"Each rank counts once, by its last whole trace, which leaves out "
+            f"{counted(len(left_out), 'trace')}: {printable(names)}"
+            f"{' and more' if left_out[_MOST_NAMED:] else ''}. Analyse each recording apart."
         )
     return [candidate.analysis for candidate in kept], warnings
 
@@ -75,10 +73,6 @@ def _worker(candidate: Candidate, named: Collection[Path]) -> Hashable:
     if cycle and (place.member.name or place.file not in named):
         return cycle["worker"], candidate.analysis.rank
     return candidate
-
-
-def _rank(candidate: Candidate) -> Hashable:
-    return candidate if candidate.analysis.rank is None else candidate.analysis.rank
 
 
 def _refuse_several_runs(candidates: Sequence[Candidate]) -> None:

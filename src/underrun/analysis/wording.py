@@ -96,10 +96,8 @@ def _where(finding: Finding) -> str | None:
     m = finding.measurements
     if not (finding.site and finding.time_us):
         return None
-    if "inside_file" not in m:
-        return f"Most of it is at {finding.site}."
-    call = f"{quoted(m['inside_function'])} of {m['inside_file']}"
-    return f"Most of it is at {finding.site}, inside {call}."
+    call = "inside_file" in m and f", inside {quoted(m['inside_function'])} of {m['inside_file']}"
+    return f"Most of it is at {finding.site}{call or ''}."
 
 
 def _lesser(main: Finding, lesser: Sequence[Finding]) -> str | None:

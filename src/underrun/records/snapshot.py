@@ -6,9 +6,6 @@ from underrun.records.causes import Cause
 from underrun.records.jobs import Job
 from underrun.records.samples import GpuSample, HostSample, ProcessUsage, SourceState
 
-IdleCause = str
-"""A cause, or `unused` for a GPU that is allocated and has no process on it."""
-
 
 class Progress(Record, frozen=True):
     """What an agent reports each second. Counters run from the process's first step."""
@@ -51,8 +48,8 @@ class JobAccount(Record, frozen=True):
     allocated_gpu_seconds: float = 0.0
     idle_gpu_seconds: float | None = None
     """Absent until utilization has been read."""
-    idle_by_cause_gpu_seconds: dict[IdleCause, float] = {}
-    """The part of the idle time whose cause is known."""
+    idle_by_cause_gpu_seconds: dict[Cause, float] = {}
+    """The part of the idle time whose cause is known. `unused` is a GPU with no process on it."""
 
 
 class Snapshot(Record, frozen=True):

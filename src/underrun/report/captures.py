@@ -4,12 +4,12 @@ import time
 from collections.abc import Sequence
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from underrun.records.analysis import Analysis
 from underrun.records.captures import Capture, CapturedNode, CapturedProcess
-from underrun.report.terminal import print_analysis, print_unpadded, print_verdict
+from underrun.report.terminal import literal, print_analysis, print_unpadded, print_verdict
 from underrun.text import counted, duration, printable
 
 MOST_PROCESSES = 8
@@ -20,13 +20,11 @@ def print_captures(captures: Sequence[Capture], console: Console) -> None:
     if not captures:
         console.print("No captures yet. `underrun status` says what each trigger is waiting for.")
         return
-    table = Table(box=None, pad_edge=False)
-    for header in ("Id", "Job", "Trigger", "Verdict"):
-        table.add_column(header, no_wrap=True)
-    table.add_column("Summary", overflow="fold")
+    columns = [Column(header, no_wrap=True) for header in ("Id", "Job", "Trigger", "Verdict")]
+    table = Table(*columns, Column("Summary", overflow="fold"), box=None, pad_edge=False)
     for capture in captures:
         cells = (capture.id, capture.job.id, capture.trigger, *capture.outcome)
-        table.add_row(*(Text(printable(cell)) for cell in cells))
+        table.add_row(*map(literal, cells))
     print_unpadded(table, console)
 
 
@@ -45,7 +43,7 @@ def print_capture(
     if (hidden := len(processes) - MOST_PROCESSES) > 0:
         lines.append(f"and {counted(hidden, 'more process')}")
     for line in lines:
-        console.print(Text(printable(line), "dim"))
+        console.print(literal(line, "dim"))
     console.print()
     if analysis:
         print_analysis(analysis, console)

@@ -15,7 +15,6 @@ from underrun.records.analysis import (
     TraceAnalysis,
 )
 from underrun.records.captures import Verdict
-from underrun.records.findings import Finding
 from underrun.report.wording import metric, percent, rank_list, time
 
 MAX_WARNINGS = 12
@@ -70,10 +69,6 @@ def scope(analysis: Analysis) -> str:
     noun = "traced step" if analysis.history else "step"
     steps = f", {text.counted(analysis.step_count, noun)}" if analysis.step_count else ""
     return f"{time(analysis.window_us)}{steps}"
-
-
-def lesser_findings(trace: TraceAnalysis, verdict: Verdict) -> list[Finding]:
-    return [finding for finding in trace.findings if finding.cause != verdict.cause]
 
 
 def max_speedup(analysis: Analysis | None, verdict: Verdict) -> float | None:

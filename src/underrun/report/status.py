@@ -1,35 +1,34 @@
 """The daemon's status, for the terminal."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
 
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
-from rich.text import Text
 
 from underrun.records.samples import GpuSample
 from underrun.records.status import JobStatus, Status
-from underrun.text import counted, duration, printable, size
+from underrun.report.terminal import literal
+from underrun.report.wording import or_dash
+from underrun.text import counted, duration, size
 
-T = TypeVar("T")
 _COLOURS = {"firing": "bold red", "pending": "yellow", "ok": "green"}
 _GPU_HEADERS = ("GPU", "Name", "Busy", "Memory", "Power", "Temp", "Jobs")
 _PROCESS_HEADERS = ("Pid", "Rank", "GPU", "State", "Steps", "Step p50", "p90", "p99", "Samples/s")
 
 
 def status_view(status: Status) -> Group:
-    parts: list[RenderableType] = [_text(_headline(status), "bold")]
+    parts: list[RenderableType] = [literal(_headline(status), "bold")]
     problems = [source.error for source in status.sources.values()]
     problems += [gpu.error and f"GPU {gpu.index}: {gpu.error}" for gpu in status.gpus]
     problems += [status.store_error, *status.notices]
-    parts += [_text(problem, "yellow") for problem in problems if problem]
+    parts += [literal(problem, "yellow") for problem in problems if problem]
     if status.gpus:
         parts += ["", _table(_GPU_HEADERS, (_gpu_row(gpu, status) for gpu in status.gpus))]
     for job in status.jobs:
         parts += ["", *_job(job, status)]
     if not status.jobs:
         whose = "" if status.administrator else " of yours"
-        parts += ["", _text(f"No job{whose} is registered. Start one with `underrun run -- …`.")]
+        parts += ["", literal(f"No job{whose} is registered. Start one with `underrun run -- …`.")]
     return Group(*parts)
 
 
@@ -45,10 +44,10 @@ def _gpu_row(gpu: GpuSample, status: Status) -> tuple[str, ...]:
     return (
         str(gpu.index),
         gpu.name or "-",
-        "MIG" if gpu.mig_instances else _known(gpu.utilization_ratio, "{:.0%}".format),
-        f"{_known(gpu.memory_used_bytes, size)} of {_known(gpu.memory_total_bytes, size)}",
-        _known(gpu.power_watts, "{:.0f} W".format),
-        _known(gpu.temperature_celsius, "{:.0f} °C".format),
+        "MIG" if gpu.mig_instances else or_dash(gpu.utilization_ratio, "{:.0%}".format),
+        f"{or_dash(gpu.memory_used_bytes, size)} of {or_dash(gpu.memory_total_bytes, size)}",
+        or_dash(gpu.power_watts, "{:.0f} W".format),
+        or_dash(gpu.temperature_celsius, "{:.0f} °C".format),
         ", ".join(jobs) or "-",
     )
 
@@ -61,40 +60,32 @@ def _job(job: JobStatus, status: Status) -> Iterator[RenderableType]:
     facts = filter(None, (job.job.kind, job.job.user, counted(len(job.processes), "process")))
     capturing = f", capturing {job.capturing}" if job.capturing else ""
     cause = f", idle time goes to {job.cause}" if job.cause else ""
-    yield _text(f"Job {job.job.id} ({', '.join(facts)}){cause}{capturing}", "bold")
+    yield literal(f"Job {job.job.id} ({', '.join(facts)}){cause}{capturing}", "bold")
     indices = {uuid: str(gpu.index) for gpu in status.gpus for uuid in _uuids(gpu)}
     rows = [
         (
             str(process.pid),
-            _known(process.rank, str),
+            or_dash(process.rank, str),
             ",".join(indices.get(uuid, "?") for uuid in process.gpus) or "-",
             process.state,
             f"{process.steps:,}",
-            *(_known(process.step_quantiles_s.get(q), duration) for q in ("p50", "p90", "p99")),
-            _known(process.samples_per_second, "{:,.1f}".format),
+            *(or_dash(process.step_quantiles_s.get(q), duration) for q in ("p50", "p90", "p99")),
+            or_dash(process.samples_per_second, "{:,.1f}".format),
         )
         for process in job.processes
     ]
     yield _table(_PROCESS_HEADERS, rows)
     for process in job.processes:
-        yield from (_text(f"{process.pid}: {problem}", "yellow") for problem in process.problems)
+        yield from (literal(f"{process.pid}: {problem}", "yellow") for problem in process.problems)
     triggers = Table.grid(Column(no_wrap=True), Column(no_wrap=True), padding=(0, 2))
     for state in job.triggers:
-        colour = _COLOURS.get(state.state, "dim")
-        triggers.add_row(_text(state.trigger), _text(state.state, colour), _text(state.reason))
+        coloured = literal(state.state, _COLOURS.get(state.state, "dim"))
+        triggers.add_row(literal(state.trigger), coloured, literal(state.reason))
     yield triggers
 
 
 def _table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> Table:
     table = Table(*headers, box=None, pad_edge=False, header_style="cyan")
     for row in rows:
-        table.add_row(*map(_text, row))
+        table.add_row(*map(literal, row))
     return table
-
-
-def _known(value: T | None, show: Callable[[T], str]) -> str:
-    return "-" if value is None else show(value)
-
-
-def _text(content: str, style: str = "") -> Text:
-    return Text(printable(content), style)

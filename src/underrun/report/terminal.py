@@ -19,7 +19,7 @@ from underrun.records.analysis import (
 from underrun.records.captures import Verdict
 from underrun.records.causes import about
 from underrun.report import digest, history, wording
-from underrun.report.wording import percent, time
+from underrun.report.wording import or_dash, percent, time
 
 MAX_WIDTH = 100
 """Longer lines of prose are hard to read."""
@@ -50,7 +50,7 @@ def print_analysis(analysis: Analysis, console: Console) -> None:
 
 
 def print_comparison(comparison: Comparison, console: Console) -> None:
-    _print(_text(comparison.summary, "bold"), console)
+    _print(literal(comparison.summary, "bold"), console)
     console.print()
     before = f"{time(comparison.before_us)} per {comparison.per}, {comparison.before.cause}"
     after = f"{time(comparison.after_us)} per {comparison.per}, {comparison.after.cause}"
@@ -71,7 +71,7 @@ def print_verdict(verdict: Verdict, console: Console, analysis: Analysis | None 
     colour = {"healthy": "green", "inconclusive": "yellow"}.get(verdict.cause, "red")
     cause = (text.printable(verdict.cause), f"bold {colour}")
     _print(Text.assemble(cause, (f": {about(verdict.cause).title}", "bold")), console)
-    _print(_text(verdict.summary), console)
+    _print(literal(verdict.summary), console)
     rank = None if verdict.rank is None else f"rank {verdict.rank}"
     gain = digest.max_speedup(analysis, verdict)
     fields = [
@@ -92,7 +92,7 @@ def _print_stacks(groups: Sequence[history.ThreadGroup], console: Console) -> No
         for depth, frame in enumerate(group.frames):
             if depth < LIBRARY_FRAMES or not frame.library:
                 line = f"  {wording.source(frame)} in {frame.function}"
-                _print(_text(line, "dim" if frame.library else ""), console)
+                _print(literal(line, "dim" if frame.library else ""), console)
     if hidden := len(groups) - len(shown):
         _print(Text(f"\n{text.counted(hidden, 'more stack')} in the HTML report", "dim"), console)
 
@@ -106,8 +106,7 @@ def _print_history(analysis: Analysis, console: Console) -> None:
 
 
 def _print_breakdown(analysis: Analysis, console: Console) -> None:
-    shares = digest.shares(analysis.breakdown_us)
-    if not shares:
+    if not (shares := digest.shares(analysis.breakdown_us)):
         return
     basis = digest.basis(analysis)
     whose = "training thread's" if basis else "GPU's"
@@ -126,12 +125,13 @@ def _print_shares(shares: Sequence[digest.Share], blamed: str, console: Console)
     for share in shares:
         colour = {"compute": "green", "other": "dim", blamed: "red"}.get(share.name, "yellow")
         bar = Text("█" * round(share.ratio * BAR_WIDTH) or "▏", colour)
-        table.add_row(_text(share.name), Text(time(share.time_us)), Text(percent(share.ratio)), bar)
+        figures = Text(time(share.time_us)), Text(percent(share.ratio))
+        table.add_row(literal(share.name), *figures, bar)
     _print(table, console)
 
 
 def _print_trace(trace: TraceAnalysis, console: Console) -> None:
-    findings = digest.lesser_findings(trace, trace.verdict)
+    findings = (finding for finding in trace.findings if finding.cause != trace.verdict.cause)
     if lesser := [finding for finding in findings if finding.ratio >= digest.MINOR_RATIO]:
         _print_heading("Lesser causes", console)
         _print_fields([(f.cause, f"{f.summary} {f.advice}") for f in lesser], console, LABEL_WIDTH)
@@ -147,7 +147,7 @@ def _print_trace(trace: TraceAnalysis, console: Console) -> None:
 
 def _print_totals(headers: Sequence[str], totals: Sequence[Total], console: Console) -> None:
     rows = [
-        (wording.short_name(t.name), f"{t.count:,}", time(t.time_us), _time_or_dash(t.gpu_us))
+        (wording.short_name(t.name), f"{t.count:,}", time(t.time_us), or_dash(t.gpu_us, time))
         for t in totals[:TOP_ROWS]
     ]
     _print_table(headers, rows, console)
@@ -155,11 +155,9 @@ def _print_totals(headers: Sequence[str], totals: Sequence[Total], console: Cons
 
 def _print_ranks(job: JobAnalysis, console: Console) -> None:
     shown = digest.notable_ranks(job, RANK_ROWS)
-    headers = ["Rank", "Step", "Compute", "Main loss"]
-    if job.lags:
-        headers += ["In collectives", "Late by"]
+    headers = ("Rank", "Step", "Compute", "Main loss", "In collectives", "Late by")
     rows = [_rank_row(rank, job.verdict) for rank in shown]
-    _print_table(headers, rows, console, expand=False)
+    _print_table(headers if job.lags else headers[:-2], rows, console, expand=False)
     if hidden := len(job.ranks) - len(shown):
         _print(Text(f"and {text.counted(hidden, 'more rank')}", "dim"), console)
 
@@ -169,7 +167,7 @@ def _rank_row(rank: digest.Rank, verdict: Verdict) -> list[Cell]:
     loss = digest.main_loss(trace.breakdown_us)
     cells = (
         str(rank.number),
-        _time_or_dash(lag.step_us if lag else trace.step_us),
+        or_dash(lag.step_us if lag else trace.step_us, time),
         percent(trace.breakdown_us.get("compute", 0) / trace.window_us) if trace.window_us else "-",
         f"{loss.name} {percent(loss.ratio)}" if loss else "-",
         time(lag.collective_us) if lag else "-",
@@ -181,16 +179,12 @@ def _rank_row(rank: digest.Rank, verdict: Verdict) -> list[Cell]:
 def _change_row(change: Change) -> list[Cell]:
     before, after = change.before_us, change.after_us
     if before is None or after is None:
-        difference = Text("-")
+        delta = Text("-")
     elif after > before:
-        difference = Text(f"+{time(after - before)}", "red")
+        delta = Text(f"+{time(after - before)}", "red")
     else:
-        difference = Text(time(after - before), "green" if after < before else "")
-    return [wording.short_name(change.name), *map(_time_or_dash, (before, after)), difference]
-
-
-def _time_or_dash(time_us: float | None) -> str:
-    return "-" if time_us is None else time(time_us)
+        delta = Text(time(after - before), "green" if after < before else "")
+    return [wording.short_name(change.name), or_dash(before, time), or_dash(after, time), delta]
 
 
 def _print_warnings(warnings: Sequence[str], console: Console) -> None:
@@ -201,7 +195,7 @@ def _print_warnings(warnings: Sequence[str], console: Console) -> None:
 
 def _print_heading(title: str, console: Console, style: str = "bold") -> None:
     console.print()
-    _print(_text(title, style), console)
+    _print(literal(title, style), console)
 
 
 def _print_fields(fields: Iterable[tuple[Cell, str]], console: Console, width: int = 0) -> None:
@@ -210,7 +204,7 @@ def _print_fields(fields: Iterable[tuple[Cell, str]], console: Console, width: i
     table.add_column(min_width=width, no_wrap=True, style="cyan")
     table.add_column(overflow="fold")
     for label, value in fields:
-        table.add_row(_text(label), _text(value))
+        table.add_row(literal(label), literal(value))
     _print(table, console)
 
 
@@ -223,7 +217,7 @@ def _print_table(
         justify: JustifyMethod = "right" if position else "left"
         table.add_column(Text(header), justify=justify, no_wrap=True, ratio=None if position else 1)
     for row in rows:
-        table.add_row(*map(_text, row[: len(headers)]))
+        table.add_row(*map(literal, row[: len(headers)]))
     if table.row_count:
         console.print()
         _print(table, console)
@@ -242,5 +236,5 @@ def print_unpadded(renderable: RenderableType, console: Console, width: int | No
         console.print(line)
 
 
-def _text(cell: Cell, style: str = "") -> Text:
+def literal(cell: Cell, style: str = "") -> Text:
     return cell if isinstance(cell, Text) else Text(text.printable(cell), style)

@@ -1,12 +1,14 @@
 """The words and number formats that the terminal and the page share."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import groupby
+from typing import TypeVar
 
 from underrun import text
 from underrun.records.recording import Frame
 
+T = TypeVar("T")
 _INSTALLED = re.compile(r"^.*/(?:(?:site|dist)-packages|lib/python[\d.]+)/")
 _CPP_NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 
@@ -22,6 +24,10 @@ def percent(ratio: float) -> str:
     if 0.9995 <= ratio < 1 - 1e-9:
         return ">99.9%"
     return f"{ratio:.1%}"
+
+
+def or_dash(value: T | None, show: Callable[[T], str]) -> str:
+    return "-" if value is None else show(value)
 
 
 def speedup(factor: float) -> str:

@@ -45,7 +45,7 @@ class Decision:
 
     @property
     def to_fix(self) -> list[Finding]:
-        """The findings whose fixes the verdict gives. A healthy job may have a loss worth one."""
+        """Findings with their fixes, the main one first. Even a healthy job may have a loss."""
         losses = self.lesser[:1] if self.main.cause == "healthy" else ()
         findings = self.main, *(f for f in losses if f.ratio >= 2 * LESSER_SHARE), *self.remarks
         return list(ranking.distinct_fixes(map(with_fixes, findings)))

@@ -97,8 +97,7 @@ class RecordingView:
 
     def column(self, name: str) -> Floats:
         """Time in a column that the agent lacks is a part of `other`."""
-        values: Floats = np.maximum(self._rows.get(name, np.zeros_like(self.ended_s)), 0)
-        return values
+        return self._rows.get(name, np.zeros_like(self.ended_s)).clip(min=0)
 
     def stack(self, index: int) -> Stack:
         return tuple(self.recording.frames[frame] for frame in self.recording.stacks[index])

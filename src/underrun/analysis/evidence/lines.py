@@ -81,11 +81,11 @@ def _grown(history: RecordingView) -> SlowLine | None:
     samples = history.samples_in(history.window & slow & sampled)
     if len(samples) < _MIN_SAMPLES:
         return None
-    calm = history.samples_in(~slow & sampled & (history.before | history.window))
+    usual = history.samples_in(~slow & sampled & (history.before | history.window))
     slow_s = float(history.other[history.window & slow].mean())
 
     def added(activity: stacks.Activity) -> Lines:
-        before = _shares(calm, activity)
+        before = _shares(usual, activity)
         return {
             line: (share * slow_s - before.get(line, 0) * usual_s) / (slow_s - usual_s)
             for line, share in _shares(samples, activity).items()

@@ -71,5 +71,4 @@ def _caught_up(trace: TraceView, times: Floats) -> Floats:
     order = np.argsort(issued, kind="stable")
     finished = np.maximum.accumulate(np.r_[trace.start, gpu.end[order]])
     done = np.maximum(times, finished[np.searchsorted(issued[order], times)])
-    clipped: Floats = np.minimum(done, trace.end)
-    return clipped
+    return np.minimum(done, trace.end)

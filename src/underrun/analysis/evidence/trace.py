@@ -84,12 +84,10 @@ class TraceView:
         ops = host.is_kind(Kind.OP)
         loops = (host.is_named(names.STEP), host.is_named(names.OPTIMIZER_STEP))
         forward = ops & ~np.isin(host.lane, host.lane[host.is_named(names.BACKWARD)])
-        found: list[int] = []
         launches = self.kernel_launches if len(self.kernel_launches) else self.launches
-        for sign in (*loops, *([] if len(launches) else [ops]), forward, ops):
-            if sign.any():
-                found.append(int(np.bincount(host.lane[sign]).argmax()))
-                break
+        signs = (*loops, *([] if len(launches) else [ops]), forward, ops)
+        loop = next((sign for sign in signs if sign.any()), None)
+        found = [] if loop is None else [int(np.bincount(host.lane[loop]).argmax())]
         found += np.unique(host.lane[host.is_named(names.BACKWARD)]).tolist()
         # DataParallel starts new threads in every step, so each has only a sliver of the launches.
         launched = np.bincount(launches.lane)

@@ -39,21 +39,20 @@ def draw(history: RecordingView, spent: Mapping[Cause, Floats]) -> Chart | None:
     # What samples charged to a line holds only for the window that they were taken in.
     times = {str(c): np.where(history.window, t, history.spent.get(c, 0)) for c, t in spent.items()}
     times = {"other": np.maximum(history.duration - sum(times.values()), 0), **times}
-    usages = [(point.at, point.usage) for point in history.points if point.usage]
-    cpu = [(at, usage.cpu_seconds) for at, usage in usages if usage.cpu_seconds is not None]
+    cpu = pairwise(history.readings(lambda usage: usage.cpu_seconds))
+    cores = [(b[0], (b[1] - a[1]) / (b[0] - a[0])) for a, b in cpu if b[0] > a[0]]
     allocated = [(point.at, point.gpu_allocated_bytes) for point in history.points]
     used = [(point.at, point.memory_used_bytes) for point in history.gpu_points]
+    busy = [(point.at, point.utilization_ratio) for point in history.gpu_points]
     wall = edges + history.epoch_s
     return Chart(
-        round(float(span_s), 3),
-        {name: _series(1e6 * in_columns(t) / steps) for name, t in times.items() if t.any()},
-        tuple((in_columns(history.column("evaluation")) > 0).tolist()),
-        _resample(wall, ((m.at, m.utilization_ratio) for m in history.gpu_points)),
-        _resample(wall, allocated if history.uses_cuda else used),
-        _resample(wall, ((at, usage.resident_bytes) for at, usage in usages)),
-        _resample(
-            wall, ((b[0], (b[1] - a[1]) / (b[0] - a[0])) for a, b in pairwise(cpu) if b[0] > a[0])
-        ),
+        span_s=round(float(span_s), 3),
+        step_us={c: _series(1e6 * in_columns(t) / steps) for c, t in times.items() if t.any()},
+        evaluating=tuple((in_columns(history.column("evaluation")) > 0).tolist()),
+        gpu_utilization_ratio=_resample(wall, busy),
+        gpu_memory_bytes=_resample(wall, allocated if history.uses_cuda else used),
+        host_memory_bytes=_resample(edges, history.readings(lambda usage: usage.resident_bytes)),
+        cpu_cores=_resample(edges, cores),
     )
 
 

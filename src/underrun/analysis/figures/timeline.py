@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from underrun.analysis.attribution.trace import Account
 from underrun.analysis.events import Events, Kind
@@ -74,14 +75,14 @@ def draw(trace: TraceView, account: Account, max_spans: int) -> Timeline | None:
     return Timeline(labels, tuple(_lane(draft, keys) for draft in drafts if draft[2]))
 
 
-def _rows(trace: TraceView, start: Floats, end: Floats, label: Ints, depth: Ints) -> list[_Row]:
+def _rows(trace: TraceView, start: Floats, end: Floats, key: Ints, depth: ArrayLike) -> list[_Row]:
     start, end = (np.clip(times, trace.start, trace.end) - trace.start for times in (start, end))
     rows = []
     for level in range(_MAX_DEPTH):
-        at = np.flatnonzero((depth == level) & (end > start))
+        at = np.flatnonzero(np.equal(depth, level) & (end > start))
         if len(at):
             ends = np.minimum(end[at], np.r_[start[at][1:], np.inf])
-            rows.append(_Row(start[at], ends, label[at], np.ones(len(at), np.intp)))
+            rows.append(_Row(start[at], ends, key[at], np.ones(len(at), np.intp)))
     return rows
 
 
@@ -92,7 +93,7 @@ def _account_lane(trace: TraceView, account: Account) -> _Draft:
     unnamed = len(trace.gpu.names) * len(_PARTS)
     label = np.concatenate([np.full(len(t), unnamed + _PARTS.index(p)) for p, t in account.items()])
     order = np.argsort(start)
-    rows = _rows(trace, start[order], end[order], label[order], np.zeros(len(order), np.intp))
+    rows = _rows(trace, start[order], end[order], label[order], 0)
     return "GPU time" if trace.has_gpu else "Training time", "account", rows
 
 
@@ -127,8 +128,7 @@ def _gpu_lanes(trace: TraceView) -> Iterator[_Draft]:
     busy = np.bincount(gpu.lane, gpu.duration)
     for stream in np.argsort(-busy, kind="stable")[: min(_MAX_STREAMS, np.count_nonzero(busy))]:
         at = gpu.lane == stream
-        flat = np.zeros(at.sum(), np.intp)
-        rows = _rows(trace, gpu.start[at], gpu.end[at], _label(gpu, part)[at], flat)
+        rows = _rows(trace, gpu.start[at], gpu.end[at], _label(gpu, part)[at], 0)
         device, name = trace.raw.lanes[stream]
         yield f"GPU {device} stream {name.removeprefix('stream ')}", "gpu", rows
 
@@ -157,16 +157,10 @@ def _labels(
 
 def _lane(draft: _Draft, indexes: dict[int, int]) -> Lane:
     name, kind, rows = draft
-    spans = sorted(
-        (start, depth, round(end - start, 1), indexes[label], count)
-        for depth, row in enumerate(rows)
-        for start, end, label, count in zip(
-            row.start.round(1).tolist(),
-            row.end.round(1).tolist(),
-            row.label.tolist(),
-            row.count.tolist(),
-            strict=True,
-        )
-    )
-    start, depth, duration, label, count = zip(*spans, strict=True)
-    return Lane(name, kind, start, duration, label, depth, count)
+    spans = []
+    for depth, row in enumerate(rows):
+        columns = row.start.round(1), row.end.round(1), row.label, row.count
+        for start, end, key, count in zip(*(column.tolist() for column in columns), strict=True):
+            spans.append((start, depth, round(end - start, 1), indexes[key], count))
+    starts, levels, durations, labels, counts = zip(*sorted(spans), strict=True)
+    return Lane(name, kind, starts, durations, labels, levels, counts)

@@ -78,7 +78,6 @@ class Columns:
         known = self._forms.get
         forms = [known((e.cat, e.name, e.pid, e.tid)) or self._add_form(e) for e in events]
         args = [event.args or _NO_ARGS for event in events]
-        details = self._form_details
         offset = len(self._form)
         self._form.fromlist(forms)
         self._start.fromlist([nan if e.ts is None else e.ts for e in events])
@@ -86,12 +85,8 @@ class Columns:
         self._correlation.fromlist(
             [c if (c := a.correlation) and 0 < c < _MAX_CORRELATION else -1 for a in args]
         )
-        self._amount.fromlist(
-            [
-                _amount(detail, a) if (detail := details[form - 1]) else 0.0
-                for form, a in zip(forms, args, strict=True)
-            ]
-        )
+        details = zip([self._form_details[form - 1] for form in forms], args, strict=True)
+        self._amount.fromlist([_amount(detail, a) if detail else 0.0 for detail, a in details])
         self._stated_flops.update({offset + i: a.flops for i, a in enumerate(args) if a.flops})
         self._serials.fromlist([i for a in args if (i := a.index) and 0 < i < 2**31])
 
@@ -101,19 +96,16 @@ class Columns:
         return len(steps) > _THINNED_EVENTS and bool(steps.clip(max=100).mean() > _THINNED_STEP)
 
     def _add_form(self, event: Event) -> int:
-        """The number of the event's form, from 1."""
-        key = (event.cat, event.name, event.pid, event.tid)
-        if key not in self._forms:
-            kind = _kind(event)
-            name = printable(_ADDRESS.sub("", (event.name or "(unnamed)")[:MAX_NAME_LENGTH]))
-            lane = (printable(str(event.pid)[:40]), printable(str(event.tid)[:40]))
-            name_number = self._names.setdefault(name, len(self._names))
-            lane_number = self.lanes.setdefault(lane, len(self.lanes))
-            self._form_columns.append((name_number, kind, lane_number))
-            counted = name if kind is Kind.OP and name in flops.FORMULAS else None
-            self._form_details.append(kind if kind is Kind.COPY else counted)
-            self._forms[key] = len(self._form_columns)
-        return self._forms[key]
+        """Gives the event's form the next number, from 1."""
+        kind = _kind(event)
+        name = printable(_ADDRESS.sub("", (event.name or "(unnamed)")[:MAX_NAME_LENGTH]))
+        lane = (printable(str(event.pid)[:40]), printable(str(event.tid)[:40]))
+        name_number = self._names.setdefault(name, len(self._names))
+        self._form_columns.append((name_number, kind, self.lanes.setdefault(lane, len(self.lanes))))
+        counted = name if kind is Kind.OP and name in flops.FORMULAS else None
+        self._form_details.append(kind if kind is Kind.COPY else counted)
+        self._forms[event.cat, event.name, event.pid, event.tid] = len(self._form_columns)
+        return len(self._form_columns)
 
     def finish(self) -> Events:
         """The events in the file's order, with `start` as in the file and `end` as the duration."""

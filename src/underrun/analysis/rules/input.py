@@ -152,6 +152,7 @@ def _describe_loader(finding: Finding) -> str | None:
     m = finding.measurements
     loader = f"The DataLoader of {quoted(m['dataset'])}" if "dataset" in m else "The DataLoader"
     workers, share = f"{loader} has {counted(m.get('workers', 0), 'worker')}", m.get("share", 0)
+    short, of_the_time = f"{workers}, short of CPU", f"{percent(share)} of the time"
     match finding.variant:
         case "no_workers":
             return sentences(
@@ -169,21 +170,16 @@ def _describe_loader(finding: Finding) -> str | None:
         case "slow_workers":
             return f"{workers}." if "workers" in m else "The DataLoader's workers do not keep up."
         case "blocked":
-            return f"{workers}, blocked on I/O or asleep {percent(share)} of the time."
+            return f"{workers}, blocked on I/O or asleep {of_the_time}."
         case "throttled":
             quota = f"quota of {m['cpu_limit']:.3g} cores" if m.get("cpu_limit") else "quota"
-            throttled = f"throttled the job {percent(share)} of the time"
-            return f"{workers}, short of CPU: the cgroup's {quota} {throttled}."
+            return f"{short}: the cgroup's {quota} throttled the job {of_the_time}."
         case "no_core":
-            return (
-                f"{workers}, short of CPU: ready to run with no core {percent(share)} of the time."
-            )
+            return f"{short}: ready to run with no core {of_the_time}."
         case "all_cores":
-            used = f"{m['cores']:.2g} of {m['cpu_limit']:.3g} cores"
-            return f"{workers}, short of CPU: the job uses {used}."
+            return f"{short}: the job uses {m['cores']:.2g} of {m['cpu_limit']:.3g} cores."
         case "too_few_workers":
-            busy = f"busy {percent(share)} of the time"
-            return f"{workers}, which is too few: {busy}, with cores to spare."
+            return f"{workers}, which is too few: busy {of_the_time}, with cores to spare."
     return None
 
 

@@ -62,9 +62,7 @@ def _evaluation_line(history: RecordingView) -> Site | None:
         if (outer := stacks.outside_the_model(sample.stack)) is not sample.stack
     ]
     # A short pass may escape every sample. Waits for its loader are not counted as input.
-    loops = (
-        history.stack(loader.stack) for loader in history.recording.loaders if not loader.wait_s
-    )
+    loops = (history.stack(one.stack) for one in history.recording.loaders if not one.wait_s)
     return busiest_line(calls) or busiest_line(samples) or stacks.users_line(next(loops, ()))
 
 

@@ -1,4 +1,4 @@
-"""The geometry of the history's charts. Lengths are percentages of a chart's width or height."""
+"""The geometry of the history's charts. A height is a ratio, and points are percentages."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -46,7 +46,7 @@ def steps(history: History, chart: Chart) -> StepChart:
         each = ", ".join(f"{name} {text.duration(us / 1e6)}" for name, us in parts.items())
         evaluating = any(chart.evaluating[index : index + 1])
         title = f"{ago} before: {each or 'no step ended'}"
-        columns.append(Column(100 * min(total / top_us, 1), parts, evaluating, title))
+        columns.append(Column(min(total / top_us, 1), parts, evaluating, title))
     drawn = [
         name
         for name, values in chart.step_us.items()

@@ -5,7 +5,7 @@ import math
 import msgspec
 from markupsafe import Markup
 
-from underrun.records.analysis import Analysis, JobAnalysis, Part, TraceAnalysis
+from underrun.records.analysis import Analysis, JobAnalysis, Part, Timeline, TraceAnalysis
 from underrun.records.causes import about
 from underrun.report import digest, wording
 
@@ -38,27 +38,25 @@ def rank_columns(job: JobAnalysis) -> list[digest.Rank]:
     ]
 
 
-def legend(trace: TraceAnalysis) -> list[Part]:
+def legend(trace: TraceAnalysis, timeline: Timeline) -> list[Part]:
     """The colours on the timeline, largest first. An event can be coloured yet cost nothing."""
-    assert trace.timeline is not None
-    parts = {label.part for label in trace.timeline.labels if label.part}
+    parts = {label.part for label in timeline.labels if label.part}
     return sorted(parts, key=lambda p: (p != "compute", -trace.breakdown_us.get(p, 0), p))
 
 
-def timeline_json(trace: TraceAnalysis) -> Markup:
+def timeline_json(trace: TraceAnalysis, timeline: Timeline) -> Markup:
     """What `timeline.js` draws, safe inside a script element."""
-    assert trace.timeline is not None
     data = {
         "window_us": trace.window_us,
-        "meanings": {part: about(part).meaning for part in legend(trace)},
+        "meanings": {part: about(part).meaning for part in legend(trace, timeline)},
         "steps": [(step.number, step.start_us, step.duration_us) for step in trace.steps],
         "labels": [
             (wording.clipped(wording.short_name(label.name), NAME_LIMIT), label.part)
-            for label in trace.timeline.labels
+            for label in timeline.labels
         ],
         "lanes": [
             msgspec.structs.replace(lane, name=wording.clipped(lane.name, NAME_LIMIT))
-            for lane in trace.timeline.lanes
+            for lane in timeline.lanes
         ],
     }
     return Markup(msgspec.json.encode(data).decode().replace("<", "\\u003c"))
