@@ -66,11 +66,8 @@ def _analyze(
     trace = replace(trace, warnings=(*trace.warnings, *warnings))
     if recording is None:
         return trace
-    trace = replace(
-        trace,
-        rank=trace.rank if process.rank is None else process.rank,
-        world_size=recording.world_size or trace.world_size,
-    )
+    rank = trace.rank if process.rank is None else process.rank
+    trace = replace(trace, rank=rank, world_size=recording.world_size or trace.world_size)
     windows = [
         RecordingView(capture, process, recording, context, span_s, COLUMNS, trace.step_count)
         for span_s in ((context.window_s,) if context.window_s else ASKED_WINDOWS_S)

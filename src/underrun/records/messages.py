@@ -12,7 +12,6 @@ from underrun.records.snapshot import Progress
 Name = Annotated[str, Meta(max_length=256)]
 Sentence = Annotated[str, Meta(max_length=4000)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
-FileKind = Literal["trace", "recording", "memory"]
 
 
 class Envelope(Record, frozen=True):
@@ -51,7 +50,7 @@ class File(Record, frozen=True, tag="file"):
     """Chunks follow, of `size` bytes in all."""
 
     id: Name
-    kind: FileKind
+    kind: Literal["trace", "recording", "memory"]
     size: Annotated[int, Meta(gt=0, le=protocol.MAX_FILE_BYTES)]
 
 

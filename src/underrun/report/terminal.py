@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console, JustifyMethod, RenderableType
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -213,9 +213,9 @@ def _print_table(
 ) -> None:
     """A column of names, cut to fit, then columns of figures. Cells with no header are dropped."""
     table = Table(box=None, pad_edge=False, expand=expand)
-    for position, header in enumerate(headers):
-        justify: JustifyMethod = "right" if position else "left"
-        table.add_column(Text(header), justify=justify, no_wrap=True, ratio=None if position else 1)
+    table.add_column(Text(headers[0]), no_wrap=True, ratio=1)
+    for header in headers[1:]:
+        table.add_column(Text(header), justify="right", no_wrap=True)
     for row in rows:
         table.add_row(*map(literal, row[: len(headers)]))
     if table.row_count:

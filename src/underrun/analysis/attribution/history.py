@@ -146,12 +146,9 @@ def _added_s(history: RecordingView, times: Floats, ratio: float) -> float:
 def _ratio(history: RecordingView, cause: Cause, times: Floats) -> float:
     ratio = float(times[history.window].sum()) / history.window_s
     # The GPU works through its queue while the host is away, and only idle time is lost.
-    if (
-        history.uses_cuda
-        and history.utilization is not None
-        and (cause == "host" or not history.usual_s)
-    ):
-        return min(ratio, 1 - history.utilization)
+    busy = history.utilization if history.uses_cuda else None
+    if busy is not None and (cause == "host" or not history.usual_s):
+        return min(ratio, 1 - busy)
     return ratio
 
 

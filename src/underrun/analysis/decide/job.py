@@ -28,7 +28,7 @@ def decide(
         hangs.find(ranks, nodes)
         or _growth(ranks)
         or straggler.find_in_histories(ranks)
-        or _commonest(ranks, culprit.lag.late_us if culprit and culprit.steady else 0)
+        or _most_common(ranks, culprit.lag.late_us if culprit and culprit.steady else 0)
         or (culprit.decision if culprit else _shared(traces, late))
     )
     rank = decision.main.measurements.get("rank")
@@ -60,7 +60,7 @@ def _growth(ranks: Sequence[TraceAnalysis]) -> JobDecision | None:
     return None
 
 
-def _commonest(ranks: Sequence[TraceAnalysis], steadily_late_us: float) -> JobDecision | None:
+def _most_common(ranks: Sequence[TraceAnalysis], steadily_late_us: float) -> JobDecision | None:
     """Among the histories, unless ranks with traces outnumber it or a straggler outweighs it."""
     decided = [r for r in ranks if r.history and r.history.decides and not r.history.hang]
     if not decided:

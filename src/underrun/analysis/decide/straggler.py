@@ -13,13 +13,13 @@ from underrun.analysis.rules.base import MAIN_SHARE, found
 from underrun.records.analysis import Part, RankLag, Step, TraceAnalysis
 from underrun.records.findings import Finding
 
-# A rank that is late in fewer of the steps than this may have met with chance...
+# A rank that is late in fewer of the steps than this may be late by chance...
 _STEADY_SHARE = 2 / 3
 # ...unless it was stalled outright, and for this long in all.
 _STALLS = ("input", "host", "gc", "checkpoint", "compile")
 _STALL_US = 50_000
 # A stall that strikes any rank at random falls unevenly in a window, but rarely by this much.
-_OVER_THE_OTHERS = 2
+_TIMES_THE_OTHERS = 2
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def find_in_histories(ranks: Sequence[TraceAnalysis]) -> JobDecision | None:
         for stall in history.stalls[:1]:
             shared_us = typical[_key(stall)]
             late_us = stall.ratio * history.step_us - shared_us
-            if late_us >= max(MAIN_SHARE * history.step_us, _OVER_THE_OTHERS * shared_us):
+            if late_us >= max(MAIN_SHARE * history.step_us, _TIMES_THE_OTHERS * shared_us):
                 late.append((late_us, rank, history, stall))
     # A rank that waits on a collective's handle looks like host code, unlike a timed stall.
     late = [entry for entry in late if entry[-1].cause != "host"] or late

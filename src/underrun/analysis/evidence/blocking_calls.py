@@ -53,9 +53,9 @@ def idle_after(trace: TraceView, blocking: Events, unclaimed: Intervals) -> Inte
     if not len(blocking):
         return Intervals.of()
     start, end = round_trips(trace, blocking)
-    repaid = (unclaimed - trace.pauses).after(end, blocking.time.within(start, end))
+    made_up = (unclaimed - trace.pauses).after(end, blocking.time.within(start, end))
     next_trip = np.r_[start[1:], trace.end]
-    until = np.minimum(np.maximum(repaid, following(trace.gpu.start, end, 0)), next_trip)
+    until = np.minimum(np.maximum(made_up, following(trace.gpu.start, end, 0)), next_trip)
     lockstep = count_within(trace.launches.start, end, next_trip) <= _LOCKSTEP_LAUNCHES
     lockstep[-1] = False
     return Intervals.of(start, np.where(lockstep, next_trip, until)) - trace.pauses

@@ -151,7 +151,7 @@ class RecordingView:
         return at - self.epoch_s >= self.start_s
 
     def _at_the_usual_pace(self, steps: Mask) -> Mask:
-        """Judged by stretches, since a trouble may have begun long before the window."""
+        """Judged by stretches, since a slowdown may have begun long before the window."""
         baseline_s = self.context.baseline_step_s
         if not baseline_s or self.step_s < SLOWER * baseline_s:
             return np.zeros_like(steps)

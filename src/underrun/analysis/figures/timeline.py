@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from underrun.analysis.attribution.trace import Account
-from underrun.analysis.events import Events, Kind
+from underrun.analysis.events import Events, Kind, Names
 from underrun.analysis.evidence.trace import TraceView
 from underrun.analysis.intervals import Floats, Ints, depths
 from underrun.analysis.rules import RULES
@@ -71,7 +71,8 @@ def draw(trace: TraceView, account: Account, max_spans: int) -> Timeline | None:
     ):
         resolution *= 1.5
     drafts = [(n, kind, [row.merged(resolution) for row in rows]) for n, kind, rows in drafts]
-    labels, keys = _labels(trace, drafts, max_spans // _SPANS_PER_LABEL)
+    merged = [row for _, _, lane_rows in drafts for row in lane_rows]
+    labels, keys = _labels(trace.gpu.names, merged, max_spans // _SPANS_PER_LABEL)
     return Timeline(labels, tuple(_lane(draft, keys) for draft in drafts if draft[2]))
 
 
@@ -137,14 +138,10 @@ def _label(events: Events, part: Ints) -> Ints:
     return events.name.astype(np.intp) * len(_PARTS) + part
 
 
-def _labels(
-    trace: TraceView, drafts: list[_Draft], limit: int
-) -> tuple[tuple[Label, ...], dict[int, int]]:
+def _labels(names: Names, rows: list[_Row], limit: int) -> tuple[tuple[Label, ...], dict[int, int]]:
     """The labels, and each key's index among them. Past the limit, the briefest go unnamed."""
-    rows = [row for _, _, lane_rows in drafts for row in lane_rows]
     keys, key = np.unique(np.concatenate([row.label for row in rows]), return_inverse=True)
     time = np.bincount(key, np.concatenate([row.end - row.start for row in rows]))
-    names = trace.gpu.names
     labels: dict[Label, int] = {}
     indexes = {}
     for position, found in enumerate(keys[np.argsort(-time, kind="stable")].tolist()):

@@ -40,7 +40,7 @@ def with_measurements(finding: Finding, **measurements: object) -> Finding:
 
 @dataclass(frozen=True)
 class Rule:
-    """How one cause shows in the evidence, and how it is told."""
+    """How one cause shows in the evidence, and how it is worded."""
 
     describe: Callable[[Finding], str]
     next_step: Callable[[Finding], str | None] = lambda _: None
@@ -55,4 +55,4 @@ class Rule:
     """In which the agent's flight recorder times it."""
     measure_history: Callable[[RecordingView], Finding] = lambda _: found()
     find: Callable[[RecordingView], Finding | None] = lambda _: None
-    """For what is no share of the time. A cause that is found so is the verdict."""
+    """For what takes no share of the time, such as a hang. A cause found here is the verdict."""

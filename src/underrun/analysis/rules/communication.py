@@ -58,9 +58,8 @@ def measure_trace(trace: TraceView, time: Intervals) -> Finding:
         events = trace.all_host.named(SIGN)
     held = time.within(events.start, events.end) if on_gpu else None
     name = events.heaviest(held) or events.heaviest() or ""
-    hidden = (
-        1 - trace.exposed_collectives.total / (trace.collectives.total or 1) if on_gpu else None
-    )
+    exposed = trace.exposed_collectives.total / (trace.collectives.total or 1)
+    hidden = 1 - exposed if on_gpu else None
     return found(_variant(trace, name), place=name, count=len(events), hidden_ratio=hidden)
 
 

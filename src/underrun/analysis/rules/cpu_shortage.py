@@ -43,9 +43,7 @@ def _share(history: RecordingView, steps: Mask, counter: Reading) -> float | Non
     at_s, seconds = np.array(history.readings(counter), float).reshape(-1, 2).T
     if len(at_s) < 2:
         return None
-    began, ended = (
-        np.clip(t[steps], at_s[0], at_s[-1]) for t in (history.began_s, history.ended_s)
-    )
+    began, ended = np.clip([history.began_s[steps], history.ended_s[steps]], at_s[0], at_s[-1])
     if (covered_s := (ended - began).sum()) <= 0:
         return None
     counted_s = (np.interp(ended, at_s, seconds) - np.interp(began, at_s, seconds)).sum()

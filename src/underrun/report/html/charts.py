@@ -47,11 +47,7 @@ def steps(history: History, chart: Chart) -> StepChart:
         evaluating = any(chart.evaluating[index : index + 1])
         title = f"{ago} before: {each or 'no step ended'}"
         columns.append(Column(min(total / top_us, 1), parts, evaluating, title))
-    drawn = [
-        name
-        for name, values in chart.step_us.items()
-        if max(filter(None, values), default=0) > top_us / 100
-    ]
+    drawn = [n for n in chart.step_us if any(c.get(n, 0) > top_us / 100 for c in by_column)]
     return StepChart(top_us, tallest_us > top_us, columns, drawn)
 
 
