@@ -6,14 +6,7 @@ from itertools import count
 from typing import NamedTuple
 
 from underrun import gains, text
-from underrun.records.analysis import (
-    Analysis,
-    Gpu,
-    JobAnalysis,
-    Part,
-    RankLag,
-    TraceAnalysis,
-)
+from underrun.records.analysis import Analysis, Gpu, JobAnalysis, Part, RankLag, TraceAnalysis
 from underrun.records.captures import Verdict
 from underrun.report.wording import metric, percent, rank_list, time
 

@@ -6,12 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from underrun.analysis import names
 from underrun.analysis.evidence.trace import TraceView
 from underrun.analysis.intervals import Intervals
-from underrun.analysis.phrases import (
-    percent,
-    sentences,
-    stalled,
-    waited,
-)
+from underrun.analysis.phrases import percent, sentences, stalled, waited
 from underrun.analysis.rules.base import Rule, found
 from underrun.records.findings import Finding
 from underrun.text import size

@@ -7,13 +7,7 @@ import numpy as np
 from underrun.analysis import names
 from underrun.analysis.evidence.trace import CPU_PAUSE_US, TraceView
 from underrun.analysis.intervals import Intervals, count_within
-from underrun.analysis.phrases import (
-    percent,
-    quoted,
-    rate,
-    sentences,
-    waited,
-)
+from underrun.analysis.phrases import percent, quoted, rate, sentences, waited
 from underrun.analysis.rules.base import Rule, found
 from underrun.records.findings import Finding
 

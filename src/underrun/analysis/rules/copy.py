@@ -9,11 +9,7 @@ from underrun.analysis.events import Events
 from underrun.analysis.evidence import blocking_calls
 from underrun.analysis.evidence.trace import TraceView
 from underrun.analysis.intervals import Intervals
-from underrun.analysis.phrases import (
-    quoted,
-    rate,
-    waited,
-)
+from underrun.analysis.phrases import quoted, rate, waited
 from underrun.analysis.rules.base import Rule, found
 from underrun.records.findings import Finding
 from underrun.text import size

@@ -6,14 +6,7 @@ from underrun.analysis.events import Kind
 from underrun.analysis.evidence import optimizers
 from underrun.analysis.evidence.trace import TraceView
 from underrun.analysis.intervals import Intervals
-from underrun.analysis.phrases import (
-    quoted,
-    rate,
-    sentences,
-    stalled,
-    took,
-    waited,
-)
+from underrun.analysis.phrases import quoted, rate, sentences, stalled, took, waited
 from underrun.analysis.rules.base import Rule, found
 from underrun.records.findings import Finding
 

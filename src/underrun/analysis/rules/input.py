@@ -9,14 +9,7 @@ from underrun.analysis.evidence import stacks
 from underrun.analysis.evidence.history import RecordingView, busiest_line
 from underrun.analysis.evidence.trace import TraceView
 from underrun.analysis.intervals import Intervals, count_within
-from underrun.analysis.phrases import (
-    percent,
-    quoted,
-    sentences,
-    stalled,
-    took,
-    waited,
-)
+from underrun.analysis.phrases import percent, quoted, sentences, stalled, took, waited
 from underrun.analysis.rules.base import Rule, found, with_measurements
 from underrun.records.findings import Finding
 from underrun.text import counted

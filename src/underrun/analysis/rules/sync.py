@@ -6,11 +6,7 @@ from underrun.analysis import names
 from underrun.analysis.evidence import blocking_calls, optimizers
 from underrun.analysis.evidence.trace import TraceView, enclosing
 from underrun.analysis.intervals import Intervals
-from underrun.analysis.phrases import (
-    quoted,
-    rate,
-    waited,
-)
+from underrun.analysis.phrases import quoted, rate, waited
 from underrun.analysis.rules.base import Rule, found
 from underrun.records.findings import Finding
 

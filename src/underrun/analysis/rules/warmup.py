@@ -7,12 +7,7 @@ from underrun.analysis.events import Events, Kind
 from underrun.analysis.evidence.steps import find_steps
 from underrun.analysis.evidence.trace import PAUSE_US, TraceView, enclosing
 from underrun.analysis.intervals import Intervals
-from underrun.analysis.phrases import (
-    quoted,
-    sentences,
-    took,
-    waited,
-)
+from underrun.analysis.phrases import quoted, sentences, took, waited
 from underrun.analysis.rules.base import Rule, found
 from underrun.records.findings import Finding
 
