@@ -1,13 +1,13 @@
 """Combines the records of a job's ranks into one analysis. It reads no trace and no clock."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from underrun import gains
 from underrun.analysis import wording
 from underrun.analysis.decide import job, straggler
-from underrun.records.analysis import JobAnalysis, TraceAnalysis
+from underrun.records.analysis import JobAnalysis, TraceAnalysis, traced
 from underrun.records.captures import CapturedNode
 
 MAX_TIMELINES = 8
@@ -16,11 +16,11 @@ MAX_TIMELINES = 8
 def combine(analyses: Sequence[TraceAnalysis], nodes: Sequence[CapturedNode] = ()) -> JobAnalysis:
     """The ranks may come from any `nodes`, with or without timelines."""
     ranks = sorted(analyses, key=lambda a: (a.rank is None, a.rank or 0, a.file))
-    traces = job.traced(ranks)
+    traces = traced(ranks) or ranks
     steps, late = len(straggler.common_steps(traces)[0]), straggler.find(traces)
     decision = job.decide(ranks, late, nodes)
     parts = job.mean(job.account(rank, late) for rank in traces)
-    drawn = sorted(ranks, key=lambda a: not (late and a is late.analysis))[:MAX_TIMELINES]
+    drawn = sorted(ranks, key=lambda a: not (late and a is late.decision.process))[:MAX_TIMELINES]
     analysis = JobAnalysis(
         verdict=wording.job_verdict(decision, nodes),
         ranks=tuple(a if any(a is d for d in drawn) else replace(a, timeline=None) for a in ranks),
@@ -34,15 +34,13 @@ def combine(analyses: Sequence[TraceAnalysis], nodes: Sequence[CapturedNode] = (
     return replace(analysis, verdict=replace(analysis.verdict, max_speedup=bound))
 
 
-def _warnings(ranks: Sequence[TraceAnalysis], steps: int) -> list[str]:
-    numbers = {analysis.rank for analysis in ranks} - {None}
-    if len(numbers) < len(ranks):
-        return ["The traces are not each of a different rank, so no straggler was looked for."]
-    warnings = []
-    if not steps and len(ranks) > 1 and not all(analysis.history for analysis in ranks):
-        warnings.append("The ranks have no step in common, so no straggler was looked for.")
-    if (world := max(analysis.world_size or 0 for analysis in ranks)) > len(ranks):
-        warnings.append(
-            f"Only {len(ranks)} of {world} ranks are here: another may be the late one."
-        )
-    return warnings
+def _warnings(ranks: Sequence[TraceAnalysis], steps: int) -> Iterator[str]:
+    if cut := next((a for a in ranks if a.cut_short and a.rank is None), None):
+        yield f"{cut.file} is cut short and lacks its rank, so no straggler was looked for."
+    elif len({analysis.rank for analysis in ranks} - {None}) < len(ranks):
+        yield "The traces are not each of a different rank, so no straggler was looked for."
+    else:
+        if not steps and len(ranks) > 1 and not all(analysis.history for analysis in ranks):
+            yield "The ranks have no step in common, so no straggler was looked for."
+        if (world := max(analysis.world_size or 0 for analysis in ranks)) > len(ranks):
+            yield f"Only {len(ranks)} of {world} ranks are here: another may be the late one."

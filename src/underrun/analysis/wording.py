@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec import convert
 from msgspec.structs import replace
 
 from underrun.analysis import phrases
-from underrun.analysis.decide import ranking
-from underrun.analysis.decide.job import JobDecision
+from underrun.analysis.decide import JobDecision, ranking
 from underrun.analysis.decide.process import Decision
 from underrun.analysis.fixes import advice as advice_for
 from underrun.analysis.phrases import percent, quoted, sentences, took
@@ -20,28 +20,21 @@ from underrun.text import counted, duration
 
 
 def worded(finding: Finding) -> Finding:
-    fixes = tuple(_advised(fix, finding) for fix in finding.fixes)
-    return replace(
-        finding,
-        summary=sentences(RULES[finding.rule].describe(finding), _where(finding)),
-        advice=_advice(finding, (fix.advice for fix in fixes)),
-        location=finding.site_text,
-        fixes=fixes,
-    )
+    fixes = _advised(finding)
+    summary = sentences(RULES[finding.rule].describe(finding), _where(finding))
+    advice = _advice(finding, (fix.advice for fix in fixes))
+    return replace(finding, summary=summary, advice=advice, fixes=fixes)
 
 
 def process_verdict(decision: Decision, trace: TraceAnalysis) -> Verdict:
-    main, m = worded(decision.main), decision.main.measurements
-    fixes = tuple(_advised(fix, finding) for fix, finding in decision.remedies)
-    advice = [
-        sentences(
-            finding.cause not in ("", main.cause)
-            and fix.id == finding.fixes[0].id
-            and f"For the {percent(finding.ratio)} lost to {finding.cause}:",
-            fix.advice,
-        )
-        for fix, (_, finding) in zip(fixes, decision.remedies, strict=True)
-    ]
+    main, m = worded(decision.to_fix[0]), decision.main.measurements
+    fixes, advice = [], []
+    for finding in decision.to_fix:
+        if finding.fixes and finding.cause not in ("", main.cause):
+            advice.append(f"For the {percent(finding.ratio)} lost to {finding.cause}:")
+        for fix in _advised(finding):
+            fixes.append(fix)
+            advice.append(fix.advice)
     summary = sentences(
         main.summary,
         main.source != "trace" and main.time_us and phrases.pace(main),
@@ -54,7 +47,8 @@ def process_verdict(decision: Decision, trace: TraceAnalysis) -> Verdict:
         f"{percent(ranking.LESSER_SHARE)} of the last {duration(m['window_s'])}.",
         *(RULES[remark.rule].describe(remark) for remark in decision.remarks),
     )
-    return _verdict(main, summary, _advice(main, advice), main.location, fixes)
+    verdict = convert(main, Verdict, from_attributes=True)
+    return replace(verdict, summary=summary, advice=_advice(main, advice), fixes=tuple(fixes))
 
 
 def job_verdict(decision: JobDecision, nodes: Sequence[CapturedNode]) -> Verdict:
@@ -75,7 +69,7 @@ def job_verdict(decision: JobDecision, nodes: Sequence[CapturedNode]) -> Verdict
         missing and f"This leaves out {counted(len(missing), 'node')}: {describe(missing)}.",
     )
     example = None if main.variant == "absent" else example  # Its rank only waits.
-    own = [_advised(fix, main) for fix in main.fixes] if has_own_words else []
+    own = _advised(main) if has_own_words else ()
     remarked = [fix for _, remark in decision.remarks for fix in remark.fixes]
     advice = sentences(
         has_own_words and RULES[main.rule].next_step(main),
@@ -83,19 +77,13 @@ def job_verdict(decision: JobDecision, nodes: Sequence[CapturedNode]) -> Verdict
         *(fix.advice for fix in (*own, *remarked)),
     )
     fixes = (*((example and example.fixes) or ()), *own, *remarked)
-    verdict = _verdict(main, summary, advice, example.location if example else None, fixes)
-    return replace(verdict, rank=m.get("rank"), node=m.get("node"))
+    verdict = replace(convert(main, Verdict, from_attributes=True), summary=summary, advice=advice)
+    location = example.location if example else None
+    return replace(verdict, fixes=fixes, location=location, rank=m.get("rank"), node=m.get("node"))
 
 
-def _verdict(
-    main: Finding, summary: str, advice: str, location: str | None, fixes: tuple[Fix, ...]
-) -> Verdict:
-    data = {"fixes": fixes, "variant": main.variant, "measurements": main.measurements}
-    return replace(Verdict(main.cause, summary, advice, location=location), **data)
-
-
-def _advised(fix: Fix, finding: Finding) -> Fix:
-    return replace(fix, advice=advice_for(fix.id, finding))
+def _advised(finding: Finding) -> tuple[Fix, ...]:
+    return tuple(replace(fix, advice=advice_for(fix.id, finding)) for fix in finding.fixes)
 
 
 def _advice(finding: Finding, fixes: Iterable[str]) -> str:
@@ -108,10 +96,8 @@ def _where(finding: Finding) -> str | None:
     m = finding.measurements
     if not (finding.site and finding.time_us):
         return None
-    if "inside_file" not in m:
-        return f"Most of it is at {finding.site}."
-    call = f"{quoted(m['inside_function'])} of {m['inside_file']}"
-    return f"Most of it is at {finding.site}, inside {call}."
+    call = "inside_file" in m and f", inside {quoted(m['inside_function'])} of {m['inside_file']}"
+    return f"Most of it is at {finding.site}{call or ''}."
 
 
 def _lesser(main: Finding, lesser: Sequence[Finding]) -> str | None:

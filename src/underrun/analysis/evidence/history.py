@@ -6,18 +6,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from underrun.analysis.evidence import files, stacks
 from underrun.analysis.evidence.stacks import Activity, Stack
-from underrun.analysis.intervals import Floats
+from underrun.analysis.intervals import Floats, Mask
 from underrun.records.captures import Capture, CapturedProcess
 from underrun.records.causes import Cause
 from underrun.records.findings import Site
-from underrun.records.recording import GpuPoint, Loader, NodeContext, ProcessPoint, Recording
+from underrun.records.recording import Loader, NodeContext, Recording
 from underrun.records.samples import ProcessUsage
 
-Mask = NDArray[np.bool_]
 Reading = Callable[[ProcessUsage], float | None]
 
 SLOWER = 1.25
@@ -26,10 +24,12 @@ _CHUNKS_IN_A_WINDOW = 4
 _SHORTEST_STEP_S = 1e-9
 _MOST_LOADERS = 64
 BUSY = 0.8
-"""Utilization from which a GPU counts as kept fed."""
+"""Utilization from which a GPU counts as busy."""
 
 
-class Sample(NamedTuple):
+class LocatedSample(NamedTuple):
+    """A stack sample, with its step and its line."""
+
     step: int
     """An index into the steps. One past the last for the step that was under way."""
     at_s: float
@@ -76,17 +76,28 @@ class RecordingView:
         self.window: Mask = (self.began_s < self.trigger_s) & (from_its_end_s < span_s)
         self.window_s, self.steps = float(self.duration[self.window].sum()), int(self.window.sum())
         self.step_s = self.window_s / (self.steps or 1)
-        self.start_s = (
-            float(self.began_s[self.window][0]) if self.steps else self.trigger_s - span_s
-        )
+        self.start_s = float(next(iter(self.began_s[self.window]), self.trigger_s - span_s))
         self.before = self._at_the_usual_pace(earlier & ~self.window)
         """Steps from before the job slowed down. There are none if it did not."""
         self.usual_s = float(self.duration[self.before].mean()) if self.before.any() else None
 
+        self.has_workers = any(loader.workers for loader in recording.loaders)
+        training = (self.stack(thread.stack) for thread in recording.threads if thread.training)
+        self.training_stack = next(training, ())
+        self.points = context.process_history.get(process.pid, ())
+        self.uses_cuda = any(point.gpu_allocated_bytes for point in self.points)
+        """Its training thread then runs ahead of the work, and any line may wait for the GPU."""
+        points = (point for uuid in process.gpus for point in context.gpu_history.get(uuid, ()))
+        self.gpu_points = [point for point in points if point.at <= capture.created_at]
+        """Of its GPUs, up to the trigger. A MIG instance has none."""
+        ratios = [point.utilization_ratio for point in self.gpu_points if self.in_window(point.at)]
+        known = [ratio for ratio in ratios if ratio is not None]
+        self.utilization = sum(known) / len(known) if known else None
+        """The mean over the window."""
+
     def column(self, name: str) -> Floats:
         """Time in a column that the agent lacks is a part of `other`."""
-        values: Floats = np.maximum(self._rows.get(name, np.zeros_like(self.ended_s)), 0)
-        return values
+        return self._rows.get(name, np.zeros_like(self.ended_s)).clip(min=0)
 
     def stack(self, index: int) -> Stack:
         return tuple(self.recording.frames[frame] for frame in self.recording.stacks[index])
@@ -95,10 +106,6 @@ class RecordingView:
         """The user's line that last entered a phase."""
         index = self.recording.sites.get(phase)
         return None if index is None else stacks.users_line(self.stack(index))
-
-    @property
-    def has_workers(self) -> bool:
-        return any(loader.workers for loader in self.recording.loaders)
 
     @cached_property
     def slowest_loader(self) -> Loader | None:
@@ -109,11 +116,7 @@ class RecordingView:
         return loaders[int(np.argmax(waits))] if waits else None
 
     @cached_property
-    def training_stack(self) -> Stack:
-        return next((self.stack(t.stack) for t in self.recording.threads if t.training), ())
-
-    @cached_property
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[LocatedSample]:
         """Those since the first recorded step began."""
         first_s = self.began_s[0] if len(self.began_s) else np.inf
         raw = [s for s in self.recording.samples if s.at_s >= first_s and s.weight_s > 0]
@@ -123,18 +126,14 @@ class RecordingView:
             read[index] = stack, stacks.users_line(stack), stacks.activity(stack)
         steps = np.searchsorted(self.ended_s, [sample.at_s for sample in raw]).tolist()
         return [
-            Sample(step, s.at_s, s.weight_s, s.phase, *read[s.stack])
+            LocatedSample(step, s.at_s, s.weight_s, s.phase, *read[s.stack])
             for step, s in zip(steps, raw, strict=True)
         ]
 
-    def samples_in(self, steps: Mask, phase: str | None = None) -> list[Sample]:
+    def samples_in(self, steps: Mask, phase: str | None = None) -> list[LocatedSample]:
         return [
             s for s in self.samples if s.phase == phase and s.step < len(steps) and steps[s.step]
         ]
-
-    @cached_property
-    def points(self) -> tuple[ProcessPoint, ...]:
-        return self.context.process_history.get(self.process.pid, ())
 
     def readings(self, read: Reading) -> list[tuple[float, float]]:
         """One figure of the process's usage wherever it is known, each after its time."""
@@ -148,43 +147,23 @@ class RecordingView:
             return None
         return max(readings[-1][1] - readings[0][1], 0) / (readings[-1][0] - readings[0][0])
 
-    @cached_property
-    def gpu_points(self) -> list[GpuPoint]:
-        """Of its GPUs, up to the trigger. A MIG instance has none."""
-        history = self.context.gpu_history
-        points = (point for uuid in self.process.gpus for point in history.get(uuid, ()))
-        return [point for point in points if point.at <= self.capture.created_at]
-
     def in_window(self, at: float) -> bool:
         return at - self.epoch_s >= self.start_s
 
-    @cached_property
-    def utilization(self) -> float | None:
-        """The mean over the window."""
-        ratios = [m.utilization_ratio for m in self.gpu_points if self.in_window(m.at)]
-        known = [ratio for ratio in ratios if ratio is not None]
-        return sum(known) / len(known) if known else None
-
-    @cached_property
-    def uses_cuda(self) -> bool:
-        """Its training thread then runs ahead of the work, and any line may wait for the GPU."""
-        return any(point.gpu_allocated_bytes for point in self.points)
-
     def _at_the_usual_pace(self, steps: Mask) -> Mask:
-        """Judged by stretches, since a trouble may have begun long before the window."""
+        """Judged by stretches, since a slowdown may have begun long before the window."""
         baseline_s = self.context.baseline_step_s
         if not baseline_s or self.step_s < SLOWER * baseline_s:
             return np.zeros_like(steps)
         stretch = (self.start_s - self.ended_s[steps]) // (self.window_s / _CHUNKS_IN_A_WINDOW)
         _, group, counts = np.unique(stretch, return_inverse=True, return_counts=True)
         usual = steps.copy()
-        usual[steps] = (np.bincount(group, self.duration[steps]) < SLOWER * baseline_s * counts)[
-            group
-        ]
+        is_usual = np.bincount(group, self.duration[steps]) < SLOWER * baseline_s * counts
+        usual[steps] = is_usual[group]
         return usual
 
 
-def busiest_line(samples: Iterable[Sample]) -> Site | None:
+def busiest_line(samples: Iterable[LocatedSample]) -> Site | None:
     """The user's line that has the most time."""
     lines: Counter[Site] = Counter()
     for sample in samples:

@@ -25,10 +25,6 @@ class Steps:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    @property
-    def mean_us(self) -> float | None:
-        return float((self.end - self.start).mean()) if len(self) else None
-
     def worth(self, time: Intervals) -> float:
         """How many steps' worth `time` is, or 0 if most of it lies outside the steps.
 
@@ -75,5 +71,4 @@ def _caught_up(trace: TraceView, times: Floats) -> Floats:
     order = np.argsort(issued, kind="stable")
     finished = np.maximum.accumulate(np.r_[trace.start, gpu.end[order]])
     done = np.maximum(times, finished[np.searchsorted(issued[order], times)])
-    clipped: Floats = np.minimum(done, trace.end)
-    return clipped
+    return np.minimum(done, trace.end)

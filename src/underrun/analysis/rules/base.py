@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from underrun.analysis.evidence.history import RecordingView
 from underrun.analysis.evidence.trace import TraceView
 from underrun.analysis.intervals import Intervals
+from underrun.records.causes import Cause
 from underrun.records.findings import Finding, Site
 
 MAIN_SHARE = 0.15
@@ -19,10 +20,12 @@ def found(
     variant: str | None = None,
     site: Site | None = None,
     place: str | None = None,
+    cause: Cause = "",
     **measurements: object,
 ) -> Finding:
-    """A rule's part of a finding. Whoever asked for it adds the cause and the time."""
-    return with_measurements(Finding(variant=variant, site=site, place=place), **measurements)
+    """A rule's part of a finding. The rule's caller adds the cause and the time."""
+    finding = Finding(cause, variant=variant, site=site, place=place)
+    return with_measurements(finding, **measurements)
 
 
 def with_measurements(finding: Finding, **measurements: object) -> Finding:
@@ -37,7 +40,7 @@ def with_measurements(finding: Finding, **measurements: object) -> Finding:
 
 @dataclass(frozen=True)
 class Rule:
-    """How one cause shows in the evidence, and how it is told."""
+    """How one cause shows in the evidence, and how it is worded."""
 
     describe: Callable[[Finding], str]
     next_step: Callable[[Finding], str | None] = lambda _: None
@@ -52,4 +55,4 @@ class Rule:
     """In which the agent's flight recorder times it."""
     measure_history: Callable[[RecordingView], Finding] = lambda _: found()
     find: Callable[[RecordingView], Finding | None] = lambda _: None
-    """For what is no share of the time. A cause that is found so is the verdict."""
+    """For what takes no share of the time, such as a hang. A cause found here is the verdict."""

@@ -7,13 +7,7 @@ import numpy as np
 from underrun.analysis import names
 from underrun.analysis.evidence.trace import CPU_PAUSE_US, TraceView
 from underrun.analysis.intervals import Intervals, count_within
-from underrun.analysis.phrases import (
-    percent,
-    quoted,
-    rate,
-    sentences,
-    waited,
-)
+from underrun.analysis.phrases import percent, quoted, rate, sentences, waited
 from underrun.analysis.rules.base import Rule, found
 from underrun.records.findings import Finding
 
@@ -58,9 +52,8 @@ def measure_trace(trace: TraceView, time: Intervals) -> Finding:
         events = trace.all_host.named(SIGN)
     held = time.within(events.start, events.end) if on_gpu else None
     name = events.heaviest(held) or events.heaviest() or ""
-    hidden = (
-        1 - trace.exposed_collectives.total / (trace.collectives.total or 1) if on_gpu else None
-    )
+    exposed = trace.exposed_collectives.total / (trace.collectives.total or 1)
+    hidden = 1 - exposed if on_gpu else None
     return found(_variant(trace, name), place=name, count=len(events), hidden_ratio=hidden)
 
 

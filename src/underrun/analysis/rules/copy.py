@@ -9,11 +9,7 @@ from underrun.analysis.events import Events
 from underrun.analysis.evidence import blocking_calls
 from underrun.analysis.evidence.trace import TraceView
 from underrun.analysis.intervals import Intervals
-from underrun.analysis.phrases import (
-    quoted,
-    rate,
-    waited,
-)
+from underrun.analysis.phrases import quoted, rate, waited
 from underrun.analysis.rules.base import Rule, found
 from underrun.records.findings import Finding
 from underrun.text import size
@@ -32,7 +28,8 @@ def claim(trace: TraceView, unclaimed: Intervals) -> Intervals:
     calls = trace.host.named(names.COPY_CALL)
     staging = calls[moving.within(calls.start, calls.end) > 0].time
     pinning = trace.host.named("^aten::_?pin_memory$").time
-    after = blocking_calls.idle_after(trace, blocking_calls.find(trace).uploads, unclaimed - moving)
+    uploads = blocking_calls.find(trace, uploads=True)
+    after = blocking_calls.idle_after(trace, uploads, unclaimed - moving)
     return moving | staging | pinning | after
 
 
