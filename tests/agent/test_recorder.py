@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from underrun.agent import recorder as module
 from underrun.agent.evaluation import EvaluationDetector
-from underrun.agent.recorder import ROW, Loader, Recorder
+from underrun.agent.recorder import ROW, LoaderTimes, Recorder
 from underrun.protocol import STEP_COLUMNS
 
 
@@ -15,7 +15,7 @@ class Job:
         self.now = 0.0
         self.recorder = Recorder(lambda: self.now)
         self.evaluation = EvaluationDetector(self.recorder)
-        self.training, self.validation = Loader(0, {}), Loader(1, {})
+        self.training, self.validation = LoaderTimes(0, {}), LoaderTimes(1, {})
         for _ in range(3):
             self.step()
 

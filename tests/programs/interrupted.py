@@ -12,7 +12,7 @@ from collections import Counter
 import loop
 import torch
 from _underrun.agent import failures, runtime, stacks
-from _underrun.agent.request import Capture, Request
+from _underrun.agent.request import CaptureState, Request
 
 agent = runtime.attach()
 agent.connect = lambda: None  # No thread of the agent's tidies up after the training thread.
@@ -58,7 +58,7 @@ def step():
 def order():
     guards = agent.tracer.guards
     guards.job_profiles, guards.closed_because, guards._measured = False, None, None
-    capture = Capture(Request("id", steps=2, stacks=True, shapes=True, memory=True))
+    capture = CaptureState(Request("id", steps=2, stacks=True, shapes=True, memory=True))
     agent.begin_capture(capture)
     return capture
 

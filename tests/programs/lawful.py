@@ -315,6 +315,7 @@ def begin(x: Tensor):
     loop.train(after_step)
     for task in tasks:
         task.wait()
+    time.sleep(0.5)  # torch aborts if Python exits while the pool still frees a task's tensors.
 
 
 def first_forks_in_torchscript_while_traced():

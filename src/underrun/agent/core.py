@@ -10,7 +10,7 @@ from . import failures, thread
 from .evaluation import EvaluationDetector
 from .link import Link
 from .recorder import Recorder
-from .request import Capture
+from .request import CaptureState
 from .steps import EXPLICIT, StepSources
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Agent:
         if self.periodic_work_due:
             self._do_periodic_work()
 
-    def begin_capture(self, capture: Capture) -> None:
+    def begin_capture(self, capture: CaptureState) -> None:
         """Called on the agent's thread."""
         if self.tracer is None:
             capture.finish("no trace, as the process does not use torch")

@@ -14,7 +14,7 @@ from . import stacks
 from .core import Agent
 from .imports import when_imported
 from .patching import After, observe
-from .recorder import Loader, Recorder
+from .recorder import LoaderTimes, Recorder
 
 MAX_LOADERS = 16
 
@@ -57,7 +57,7 @@ def _starting_epoch(agent: Agent, source: object) -> After | None:
     return _waiting(agent, loader, restart=True)
 
 
-def _waiting(agent: Agent, loader: Loader, restart: bool) -> After | None:
+def _waiting(agent: Agent, loader: LoaderTimes, restart: bool) -> After | None:
     recorder, evaluation = agent.recorder, agent.evaluation
     if recorder.phase == "data":  # A dataset that reads from a loader of its own.
         return None
@@ -73,7 +73,7 @@ def _waiting(agent: Agent, loader: Loader, restart: bool) -> After | None:
     return after_fetch
 
 
-def _loader(recorder: Recorder, fields: dict[str, Any], prefix: str) -> Loader:
+def _loader(recorder: Recorder, fields: dict[str, Any], prefix: str) -> LoaderTimes:
     """A loader is known by its dataset. Its iterator's fields are its own, with a prefix."""
     loaders, dataset = recorder.loaders, fields.get(prefix + "dataset")
     if id(dataset) not in loaders:
@@ -85,5 +85,5 @@ def _loader(recorder: Recorder, fields: dict[str, Any], prefix: str) -> Loader:
             "pin_memory": bool(fields.get(prefix + "pin_memory")),
             "stack": stacks.here(),
         }
-        loaders[id(dataset)] = Loader(len(loaders), facts)
+        loaders[id(dataset)] = LoaderTimes(len(loaders), facts)
     return loaders[id(dataset)]

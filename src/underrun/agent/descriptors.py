@@ -10,7 +10,6 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable
 from errno import EBADF
-from fcntl import F_DUPFD_CLOEXEC
 from itertools import tee
 from os import O_CLOEXEC, O_RDONLY, close, fsencode, fstat, sysconf
 from socket import AF_UNIX, SOCK_CLOEXEC, SOCK_NONBLOCK, SOCK_STREAM
@@ -20,6 +19,7 @@ from . import atomic
 _HIGHEST = 1024
 """A higher number would make the kernel's table, which every fork copies, larger."""
 _RESERVED = 16
+_F_DUPFD_CLOEXEC = 1030  # Not every torch imports `fcntl`, and the agent adds no module to a job.
 _libc = ctypes.PyDLL(None)  # Its calls keep the GIL.
 
 
@@ -29,7 +29,7 @@ class Descriptor:
     def __init__(self, create: Callable[..., int], *arguments: object) -> None:
         lowest = min(sysconf("SC_OPEN_MAX"), _HIGHEST) - _RESERVED
         created, to_close = tee(atomic.call(create, *arguments))
-        moved = map(_libc.fcntl, created, [F_DUPFD_CLOEXEC], [lowest])
+        moved = map(_libc.fcntl, created, [_F_DUPFD_CLOEXEC], [lowest])
         self._number: int = next(zip(moved, map(_libc.close, to_close)))[0]
         if self._number < 0:
             raise OSError("the file is missing, or the job has no descriptor to spare")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .recorder import Loader, Recorder
+from .recorder import LoaderTimes, Recorder
 
 MAX_SIGNS = 4096
 ROUTINE_WITHIN_STEPS = 8
@@ -16,7 +16,7 @@ class EvaluationDetector:
         self._recorder = recorder
         self._began: float | None = None
         self._has_training_loader = False
-        self._fetches: dict[Loader, tuple[int, int]] = {}
+        self._fetches: dict[LoaderTimes, tuple[int, int]] = {}
         """The step of each loader's last batch, and an occasional loader's batches in that step."""
         self._signs: dict[int, tuple[int, bool]] = {}
         """The step in which each source last gave a sign, and whether it does so routinely."""
@@ -25,7 +25,7 @@ class EvaluationDetector:
     def active(self) -> bool:
         return self._began is not None
 
-    def note_fetch(self, loader: Loader, with_grad: bool) -> None:
+    def note_fetch(self, loader: LoaderTimes, with_grad: bool) -> None:
         steps = self._recorder.steps
         last_step, occasional = self._fetches.get(loader, (-2, 0))
         if last_step < steps:

@@ -16,7 +16,7 @@ from . import channel, failures, thread
 from .evaluation import EvaluationDetector
 from .recorder import Recorder
 from .reports import Reporter
-from .request import Capture, Request
+from .request import CaptureState, Request
 
 REPORT_PERIOD_S = 1.0
 RETRY_PERIOD_S = 2.0
@@ -35,7 +35,7 @@ class Watched(Protocol):
     usage: dict[str, Any]
     periodic_work_due: bool
 
-    def begin_capture(self, capture: Capture) -> None: ...
+    def begin_capture(self, capture: CaptureState) -> None: ...
 
     def watch_trace(self) -> None: ...
 
@@ -45,7 +45,7 @@ class Link:
         self._agent = agent
         self._reporter = Reporter(agent.recorder, agent.evaluation)
         self._channel: channel.Channel | None = None
-        self._capture: Capture | None = None
+        self._capture: CaptureState | None = None
         self._report_at = self._retry_at = 0.0
         self._exiting = False
 
@@ -119,13 +119,13 @@ class Link:
     def _handle(self, message: protocol.Message | bytes) -> None:
         if isinstance(message, dict) and message.get("type") == "capture":
             self._end_capture()  # The daemon has given up on any earlier one.
-            capture = self._capture = Capture(Request.from_message(message))
+            capture = self._capture = CaptureState(Request.from_message(message))
             if capture.request.steps:
                 self._agent.begin_capture(capture)
             else:
                 capture.finish()
 
-    def _deliver_when_ready(self, capture: Capture) -> None:
+    def _deliver_when_ready(self, capture: CaptureState) -> None:
         now, request = perf_counter(), capture.request
         waited_s = now - max(capture.asked_at, self._agent.recorder.step_ended_at)
         if not capture.finished and self._exiting:
@@ -138,7 +138,7 @@ class Link:
                 self._upload(self._channel, capture)
             self._end_capture()
 
-    def _upload(self, daemon: channel.Channel, capture: Capture) -> None:
+    def _upload(self, daemon: channel.Channel, capture: CaptureState) -> None:
         recording = {**self._reporter.recording(), **self._agent.identity}
         files: dict[str, Iterable[bytes]] = {"recording": _gzip([dumps(recording).encode()])}
         if trace := capture.trace:

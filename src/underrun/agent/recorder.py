@@ -25,7 +25,7 @@ gc_total_s = [0.0]
 """A collection on any thread holds the GIL, and so the training thread."""
 
 
-class Loader:
+class LoaderTimes:
     """One DataLoader of the job."""
 
     def __init__(self, index: int, facts: dict[str, Any]) -> None:
@@ -47,7 +47,7 @@ class Recorder:
         self.step_ended_at = self.progressed_at = clock()
         self.phase: str | None = None
         """What the training thread is inside of now."""
-        self.loaders: dict[int, Loader] = {}
+        self.loaders: dict[int, LoaderTimes] = {}
         self.sites: dict[str, Stack] = {}
         """Where the job last saved a checkpoint, and last compiled."""
         self._clock = clock
@@ -83,7 +83,7 @@ class Recorder:
         self._spent[account] += seconds
         return seconds
 
-    def charge_wait(self, loader: Loader, since: float, restart: bool) -> None:
+    def charge_wait(self, loader: LoaderTimes, since: float, restart: bool) -> None:
         seconds = self.charge("data", since)
         loader.wait_s += seconds
         if restart:

@@ -55,7 +55,7 @@ class SavedTrace(Protocol):
 
 
 @dataclass
-class Capture:
+class CaptureState:
     """The training thread fills this in. The agent's thread sends it once it is `finished`."""
 
     request: Request

@@ -19,7 +19,7 @@ from .guards import GPU_EVENTS_PER_HOST_EVENT, Guards
 from .open_ranges import STILL_OPEN
 from .patching import Before
 from .recorder import Recorder
-from .request import Capture, Options
+from .request import CaptureState, Options
 from .trace_file import TraceFile
 
 Steps = Generator[None, None, None]
@@ -43,7 +43,7 @@ class Interrupted(Exception):
 class Script:
     def __init__(
         self,
-        capture: Capture,
+        capture: CaptureState,
         recorder: Recorder,
         guards: Guards,
         identity: dict[str, Any],

@@ -11,7 +11,7 @@ from .failures import guarded, raised_by_the_job
 from .guards import Guards
 from .overdue import Reminder
 from .recorder import Recorder
-from .request import Capture
+from .request import CaptureState
 from .script import JOB_PROFILES, Interrupted, Script
 
 STOP_TIMEOUT_S = 2.0
@@ -24,7 +24,7 @@ class Tracer:
     def __init__(self, recorder: Recorder, identity: dict[str, Any]) -> None:
         self.guards = Guards(recorder)
         self._recorder, self._identity = recorder, identity
-        self._requested: Capture | None = None
+        self._requested: CaptureState | None = None
         self._script: Script | None = None
         self._lock = threading.RLock()
         self._stop_at_once: Interrupted | None = None
@@ -48,7 +48,7 @@ class Tracer:
 
     # On the agent's thread
 
-    def request(self, capture: Capture) -> None:
+    def request(self, capture: CaptureState) -> None:
         self._requested = capture
 
     def watch(self) -> None:
