@@ -2,13 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-gpu lint bench soak
+# Tests wait about as long as they compute, so each core gets two workers.
+WORKERS ?= $(shell echo $$((2 * $$(nproc))))
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --maxprocesses 16 --dist loadgroup
+QUICK := analysis compatibility history jobs metrics monitor report sampling settings store \
+	triggers agent/test_recorder.py daemon/test_damaged_files.py gateway/test_joining.py \
+	cli/test_commands.py::test_a_capture_is_listed_shown_reported_and_compared
+
+.PHONY: demo test test-quick test-gpu lint bench soak
 
 demo: .venv/.demo
 	$(BIN)/underrun demo
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(PYTEST)
+
+# Under a minute on two cores: no server, no fuzzing, and one real job.
+test-quick: .venv/.dev
+	$(PYTEST) --quiet -m 'not slow and not hypothesis' $(addprefix tests/,$(QUICK))
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest tests/gpu

@@ -1,6 +1,5 @@
 """Small helpers that every test directory uses."""
 
-import os
 import shutil
 import socket
 import time
@@ -19,10 +18,10 @@ def wait_until(condition, what="the condition", timeout_s=90):
 
 
 def require_program(name):
-    """The path of a program. Without it the test is skipped, or in CI failed."""
+    """The path of a program. Without it the test is skipped, which fails in CI."""
     if path := shutil.which(name):
         return path
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return pytest.skip(f"{name} is not installed")
 
 
 def free_port():

@@ -160,6 +160,7 @@ def test_under_dra_the_daemon_claims_every_gpu_and_takes_none(cluster):
     assert request["exactly"]["adminAccess"] and request["exactly"]["allocationMode"] == "All"
 
 
+@pytest.mark.without_driver
 @pytest.mark.parametrize(
     ("vendor", "has_nvml", "starts"),
     [("0x10de", True, True), ("0x10de", False, False), ("0x8086", False, True)],

@@ -3,6 +3,8 @@
 import pytest
 from harness import JOB_PYTHON, Daemon
 
+pytestmark = pytest.mark.slow
+
 FIXES = {"checkpoint": "save_less_often", "host": "move_host_work", "input": "faster_storage"}
 JOB = """
 import io, time, torch

@@ -56,6 +56,7 @@ def test_a_driver_fault_is_named_once_and_retried(nvml, start, caplog, error, wo
     assert running.sampler.state.error is None
 
 
+@pytest.mark.without_driver
 @pytest.mark.skipif(bool(ctypes.util.find_library("nvidia-ml")), reason="a driver is installed")
 def test_a_driver_that_is_installed_later_is_found(nvml, start):
     hidden = nvml.library.rename(nvml.library.with_name("hidden"))
