@@ -159,6 +159,7 @@ def signals_in_collections():
             time.sleep(1)
             print("lost a signal")
 
+    gc.unfreeze()
     signal.signal(signal.SIGALRM, ring)
     loop.train(after_step)
 

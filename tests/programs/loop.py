@@ -5,6 +5,7 @@ import itertools
 import signal
 import time
 
+import quick_start  # noqa: F401
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
