@@ -19,13 +19,14 @@ def test_analyze_prints_json_without_the_timeline_and_writes_a_report(recorded, 
     result = json.loads(done.stdout)
     assert (result["verdict"]["cause"], result["timeline"]) == ("input", None)
     assert {"busy_us", "span_us", "kernels", "exposed_communication_us"} <= set(result["gpu"])
-    assert "num_workers=0" in (tmp_path / "report.html").read_text()
+    assert 'id="verdict" class="input"' in (tmp_path / "report.html").read_text()
 
 
 def test_analyze_prints_a_verdict(recorded):
     done = underrun("analyze", recorded("sync"))
     assert (done.returncode, done.stderr) == (0, "")
-    assert "aten::item" in done.stdout
+    summary = analyze([recorded("sync")]).verdict.summary
+    assert done.stdout.startswith("sync: ") and summary in " ".join(done.stdout.split())
 
 
 @pytest.mark.parametrize(("name", "words"), [("notes.txt", "not a PyTorch"), ("gone", "No such")])

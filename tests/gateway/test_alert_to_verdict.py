@@ -70,7 +70,8 @@ def test_all_ranks_are_captured_over_the_same_steps_and_the_slow_one_is_named(cl
 
     (told,) = (json.loads(request.body) for request in cluster.people.requests)
     assert told["verdict"] == verdict
-    assert b"Rank 1 is late" in call(told["report_url"], token=READ).body
-    assert "Rank 1 is late" in fast.daemon.cli("show", capture["id"]).stdout
+    assert b'id="verdict" class="straggler"' in call(told["report_url"], token=READ).body
+    shown = fast.daemon.cli("show", capture["id"]).stdout
+    assert " ".join(verdict["summary"].split()) in " ".join(shown.split())
     refusal = underrun("export", capture["id"], tmp_path, "--socket", fast.daemon.socket)
     assert refusal.returncode == 1 and capture["nodes"][1]["capture_id"] in refusal.stderr

@@ -22,6 +22,10 @@ def capture_job(cluster, *options, **more):
     )
 
 
+def notes(capture):
+    return {node["address"]: node["note"] for node in capture["nodes"] if node["note"]}
+
+
 def test_hosts_are_asked_directly_and_one_that_is_dead_is_named(cluster):
     dead = f"127.0.0.1:{free_port()}"
     hosts = ",".join([dead, *reversed(cluster.urls)])
@@ -31,7 +35,7 @@ def test_hosts_are_asked_directly_and_one_that_is_dead_is_named(cluster):
     assert capture == cluster.joined()[0]
     assert capture["pids"] == [node.job.pid for node in cluster.nodes]
     assert len({(p["first_step"], p["steps"], p["note"]) for p in capture["processes"]}) == 1
-    assert f"{dead} (did not answer: connection refused)" in capture["verdict"]["summary"]
+    assert notes(capture) == {f"http://{dead}": "did not answer: connection refused"}
 
 
 def test_a_stopped_daemon_is_named_and_the_next_rank_stores_the_capture(cluster, tmp_path):
@@ -45,7 +49,7 @@ def test_a_stopped_daemon_is_named_and_the_next_rank_stores_the_capture(cluster,
     assert result.returncode == 0, result.stderr
     capture = other.captures()[0]
     assert f"underrun show {capture['id']}" in result.stdout
-    assert f"{lowest.url} (did not answer in 2 s)" in capture["verdict"]["summary"]
+    assert notes(capture) == {lowest.url: "did not answer in 2 s"}
 
 
 def test_two_gateways_with_one_alert_capture_once(cluster, tmp_path):
