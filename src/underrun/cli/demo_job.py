@@ -16,14 +16,14 @@ class Rows(Dataset):  # type: ignore[misc]
     """The same row again and again, as if from a disk."""
 
     def __init__(self, width: int) -> None:
-        self.row = torch.randn(width)
+        self.row, self.delay_s = torch.randn(width), 0.01
 
     def __len__(self) -> int:
         return 1_000_000
 
     def __getitem__(self, index: int) -> torch.Tensor:
         if slow_storage.is_set():
-            time.sleep(0.01)
+            time.sleep(self.delay_s)
         return self.row
 
 
@@ -35,7 +35,10 @@ def main() -> None:
     layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.ReLU())]
     model = nn.Sequential(*layers).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    for batch in DataLoader(Rows(width), batch_size=ROWS):
+    rows, began = Rows(width), time.monotonic()
+    for step, batch in enumerate(DataLoader(rows, batch_size=ROWS), 1):
+        if not slow_storage.is_set():  # On a slow machine too, the fault must dwarf a step.
+            rows.delay_s = max(0.01, 3 * (time.monotonic() - began) / step / ROWS)
         optimizer.zero_grad()
         model(batch.to(device).repeat(repeats, 1)).square().mean().backward()
         optimizer.step()
