@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-# Tests wait about as long as they compute, so each core gets two workers.
-WORKERS ?= $(shell echo $$((2 * $$(nproc))))
+# Tests spend a third of their time waiting, so two cores get three workers.
+WORKERS ?= $(shell echo $$((($$(nproc) * 3 + 1) / 2)))
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --maxprocesses 16 --dist loadgroup
 QUICK := analysis compatibility history jobs metrics monitor report sampling settings store \
 	triggers agent/test_recorder.py daemon/test_damaged_files.py gateway/test_joining.py \

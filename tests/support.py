@@ -9,11 +9,11 @@ import pytest
 
 def wait_until(condition, what="the condition", timeout_s=90):
     """Polls until `condition()` is truthy, and returns that value."""
-    deadline = time.monotonic() + timeout_s
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited_s := time.monotonic() - began) > timeout_s:
             pytest.fail(f"waited {timeout_s} s for {what}")
-        time.sleep(0.05)
+        time.sleep(min(0.02 + waited_s / 20, 0.2))  # Each poll takes CPU from what it waits for.
     return value
 
 

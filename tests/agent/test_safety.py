@@ -69,7 +69,7 @@ def test_collectives_may_be_in_flight_and_only_ranks_register(daemon):
     wait_until(lambda: sum(p["steps"] > 20 for p in daemon.processes()) == 2, "both ranks")
     aligned = 0
     for _ in range(6):
-        capture = daemon.capture()
+        capture = daemon.capture(steps=5)  # Unless told, it records only one of long steps.
         assert [(p["rank"], p["steps"]) for p in capture["processes"]] == [(0, 5), (1, 5)]
         aligned += len({p["first_step"] for p in capture["processes"]}) == 1
     assert aligned >= 4  # On a loaded machine a rank can be late, which its note then says.

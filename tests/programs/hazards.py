@@ -16,6 +16,9 @@ import loop
 import torch
 from torch.utils.data import DataLoader
 
+MANY_ROWS = torch.ones(8192, 16)
+"""Ops on fewer would fill an endless step with so many events that saving them takes seconds."""
+
 
 def profile_something(scheduled=False):
     """The job's own profile must come out whole."""
@@ -108,7 +111,7 @@ def endless_inference():
 
     def infer():
         while loop.is_profiled():
-            loop.model(torch.ones(16))
+            loop.model(MANY_ROWS)
         print("released")
 
     when_profiled(infer, skip=3)
@@ -116,14 +119,14 @@ def endless_inference():
 
 def endless_compiled_inference():
     loop.model = torch.compile(loop.model, backend="eager")
-    loop.model(torch.ones(16))
+    loop.model(MANY_ROWS)
     endless_inference()
 
 
 def endless_arithmetic():
     def compute():
         while loop.is_profiled():
-            torch.ones(16).sum()
+            MANY_ROWS.cumsum(0)
         print("released")
 
     when_profiled(compute, skip=3)
