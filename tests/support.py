@@ -1,6 +1,5 @@
 """Small helpers that every test directory uses."""
 
-import os
 import shutil
 import socket
 import time
@@ -10,19 +9,19 @@ import pytest
 
 def wait_until(condition, what="the condition", timeout_s=90):
     """Polls until `condition()` is truthy, and returns that value."""
-    deadline = time.monotonic() + timeout_s
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited_s := time.monotonic() - began) > timeout_s:
             pytest.fail(f"waited {timeout_s} s for {what}")
-        time.sleep(0.05)
+        time.sleep(min(0.02 + waited_s / 20, 0.2))  # Each poll takes CPU from what it waits for.
     return value
 
 
 def require_program(name):
-    """The path of a program. Without it the test is skipped, or in CI failed."""
+    """The path of a program. Without it the test is skipped, which fails in CI."""
     if path := shutil.which(name):
         return path
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return pytest.skip(f"{name} is not installed")
 
 
 def free_port():
