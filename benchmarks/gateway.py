@@ -33,8 +33,8 @@ from nvml_double import NvmlDouble  # noqa: E402
 from servers import Prometheus  # noqa: E402
 from support import wait_until  # noqa: E402
 
-from underrun.analysis import analyze, combine, without_timelines  # noqa: E402
-from underrun.records.analysis import Analysis  # noqa: E402
+from underrun.analysis import analyze, combine  # noqa: E402
+from underrun.records.analysis import Analysis, without_timelines  # noqa: E402
 from underrun.records.captures import ANALYSIS_FILE, Capture  # noqa: E402
 from underrun.records.cluster import NodeJob, NodeSummary  # noqa: E402
 

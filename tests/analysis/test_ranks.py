@@ -3,9 +3,9 @@ import pytest
 from analysis.simulated import Job
 from support import fix_ids
 
-from underrun.analysis import analyze, combine, without_timelines
+from underrun.analysis import analyze, combine
 from underrun.errors import UnderrunError
-from underrun.records.analysis import Analysis
+from underrun.records.analysis import Analysis, without_timelines
 
 LOADER = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
 

@@ -14,6 +14,7 @@ from harness import Daemon
 from underrun.analysis.capture import analyze_capture
 from underrun.records.analysis import Analysis
 from underrun.records.captures import ANALYSIS_FILE, Capture
+from underrun.report.wording import speedup
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RELEASE = FIXTURES / "release-5e6df42"
@@ -63,6 +64,14 @@ def test_show_and_the_report_give_what_the_release_stored(upgraded, capture_id, 
     stored_words = (old["verdict"] or {}).get("location", old["reason"])
     for text in (shown.stdout, report.read_text(), page.body.decode()):
         assert stored_words in " ".join(html.unescape(text).split())
+
+
+def test_the_gain_that_a_report_works_out_for_an_old_verdict_is_in_the_json(upgraded):
+    starved = next(i for i, old in SHOWN.items() if (old["verdict"] or {}).get("cause") == "input")
+    analysis = json.loads(upgraded.cli("show", starved, "--analysis").stdout)
+    gain = analysis["verdict"]["max_speedup"]
+    assert gain > 1 and f"at most {speedup(gain)}" in upgraded.cli("show", starved).stdout
+    assert analysis["timeline"] is None
 
 
 @pytest.mark.parametrize(

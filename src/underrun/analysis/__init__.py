@@ -1,7 +1,7 @@
 """From PyTorch traces to a verdict. Needs no daemon, torch or GPU."""
 
 from underrun.analysis.comparison import compare
-from underrun.analysis.files import analyze, without_timelines
+from underrun.analysis.files import analyze
 from underrun.analysis.ranks import combine
 
-__all__ = ["analyze", "combine", "compare", "without_timelines"]
+__all__ = ["analyze", "combine", "compare"]

@@ -14,7 +14,7 @@ from underrun.analysis.reader.archives import ARCHIVE_SUFFIXES, Damaged, may_be_
 from underrun.analysis.reader.source import Unreadable
 from underrun.analysis.selection import Candidate
 from underrun.errors import UnderrunError
-from underrun.records.analysis import Analysis, TraceAnalysis
+from underrun.records.analysis import Analysis
 from underrun.records.captures import ANALYSIS_FILE, CONTEXT_FILE
 from underrun.text import printable
 
@@ -55,13 +55,6 @@ def analyze(paths: Sequence[Path], progress: Callable[[int, int], None] | None =
     warnings += [_warning(place, why) for place, why in unread if not _is_stored_beside(place)]
     analysis: Analysis = kept[0] if len(kept) == 1 else ranks.combine(kept)
     return replace(analysis, warnings=(*analysis.warnings, *warnings))
-
-
-def without_timelines(analysis: Analysis) -> Analysis:
-    """The same, less what only a picture needs."""
-    if isinstance(analysis, TraceAnalysis):
-        return replace(analysis, timeline=None)
-    return replace(analysis, ranks=tuple(replace(rank, timeline=None) for rank in analysis.ranks))
 
 
 def _analyze_file(

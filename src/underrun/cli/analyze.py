@@ -7,9 +7,9 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from underrun.analysis import analyze, without_timelines
+from underrun.analysis import analyze
 from underrun.cli.common import console, html_option, json_option, print_json, write_report
-from underrun.records.analysis import Analysis
+from underrun.records.analysis import Analysis, without_timelines
 from underrun.report.terminal import print_analysis
 
 # Less than this, even compressed, is read before a bar could be seen.

@@ -3,13 +3,16 @@
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
 from underrun import client
 from underrun.cli import common
 from underrun.errors import UnderrunError
+from underrun.records.analysis import without_timelines
 from underrun.records.captures import Capture
 from underrun.records.messages import GetCapture
 from underrun.report.captures import print_capture
+from underrun.report.digest import max_speedup
 
 
 @click.command("show")
@@ -17,16 +20,23 @@ from underrun.report.captures import print_capture
 @common.html_option
 @common.socket_option
 @common.json_option
-def command(capture_id: str, html: Path | None, socket: Path | None, as_json: bool) -> None:
+@click.option("--analysis", "whole", is_flag=True, help="Print JSON with every finding and gain.")
+def command(
+    capture_id: str, html: Path | None, socket: Path | None, as_json: bool, whole: bool
+) -> None:
     """Show a capture's verdict and evidence. The end of its ID is enough."""
     capture = client.ask(socket, GetCapture(capture_id), Capture)
     analysis, problem = None, None
-    if capture.state == "done" and (html or not as_json):
+    if whole or (capture.state == "done" and (html or not as_json)):
         try:
             analysis = common.fetch_analysis(socket, capture)
         except UnderrunError as error:  # The capture's own record still has the verdict.
             problem = str(error)
-    if as_json:
+    if whole:
+        if analysis:
+            verdict = replace(analysis.verdict, max_speedup=max_speedup(analysis, analysis.verdict))
+            common.print_json(without_timelines(replace(analysis, verdict=verdict)))
+    elif as_json:
         common.print_json(capture)
     else:
         print_capture(capture, common.console(), analysis)

@@ -8,6 +8,8 @@ Every name in them comes from a trace, and is the user's text.
 from collections.abc import Sequence
 from typing import Literal
 
+from msgspec.structs import replace
+
 from underrun.records import Record
 from underrun.records.captures import Verdict
 from underrun.records.findings import Finding
@@ -236,3 +238,10 @@ class Comparison(Record, frozen=True):
     ops: tuple[Change, ...]
     kernels: tuple[Change, ...]
     warnings: tuple[str, ...] = ()
+
+
+def without_timelines(analysis: Analysis) -> Analysis:
+    """The same, less what only a picture needs."""
+    if isinstance(analysis, TraceAnalysis):
+        return replace(analysis, timeline=None)
+    return replace(analysis, ranks=tuple(replace(rank, timeline=None) for rank in analysis.ranks))
