@@ -167,3 +167,13 @@ def test_a_pause_after_a_gloo_collective_is_told_from_a_wait_on_its_handle(
         ranks[-1].train(200, (0.2, line))
     verdict = capture(*ranks).verdict
     assert (verdict.cause, verdict.rank, verdict.location) == expected
+
+
+def test_the_remark_of_an_older_node_is_kept_once_in_the_jobs_verdict(capture, process):
+    ranks = capture(*stalled(process, [(ITEM,), (ITEM,), (LOG,)])).ranks
+    stored = msgspec.json.decode(msgspec.json.encode(ranks))
+    for rank in stored[:2]:
+        del rank["verdict"]["fixes"]
+        rank["history"]["remarks"] = [{"summary": "The GPU was too hot.", "advice": "Cool it."}]
+    verdict = combine(msgspec.convert(stored, list[TraceAnalysis])).verdict
+    assert (verdict.rank, verdict.summary.count("The GPU was too hot.")) == (2, 1)

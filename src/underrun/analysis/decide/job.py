@@ -119,6 +119,10 @@ def _remarks(
             if helps and (new := {fix.id for fix in remark.fixes} - given):
                 given |= new
                 yield rank, remark
+    # An older node's remarks are only words. One rank's are given, unless it is quoted already.
+    older = next((r for r in ranks if r.history and r.history.remarks and r.verdict.fixes is None), None)
+    if older and older.history and example is not older.verdict:
+        yield from ((older, remark) for remark in older.history.remarks)
 
 
 def _share(parts: Mapping[Part, float], part: Part) -> float:
