@@ -120,9 +120,10 @@ def _remarks(
                 given |= new
                 yield rank, remark
     # An older node's remarks are only words. One rank's are given, unless it is quoted already.
-    older = next((r for r in ranks if r.history and r.history.remarks and r.verdict.fixes is None), None)
-    if older and older.history and example is not older.verdict:
-        yield from ((older, remark) for remark in older.history.remarks)
+    for rank in ranks:
+        if rank.verdict.fixes is None and rank.history and rank.history.remarks:
+            yield from ((rank, r) for r in rank.history.remarks if example is not rank.verdict)
+            return
 
 
 def _share(parts: Mapping[Part, float], part: Part) -> float:
