@@ -69,6 +69,8 @@ class DiskThread:
     async def unless_hung(self, work: Awaitable[T]) -> T:
         """Awaits work that needs the same disk. On a hang, cancels it and raises `NoAnswer`."""
         future = asyncio.ensure_future(work)
+        # Else asyncio logs an error that comes once the caller has given up.
+        future.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
             while not (await asyncio.wait([future], timeout=_POLL_S))[0]:
                 self.refuse_if_hung()
