@@ -46,7 +46,9 @@ def run(short, seed):
                 trial.restart()
                 assert trial.attempt(f"{name} at start", cause)["state"] == "failed"
             trial.expect_a_trace()
-        for name, fault in (("full", full), ("read-only", read_only), ("nearly full", nearly_full)):
+        with read_only(job_tmp):  # The agent then saves in /tmp.
+            trial.expect_a_trace("job's TMPDIR read-only")
+        for name, fault in (("full", full), ("nearly full", nearly_full)):
             with fault(job_tmp):
                 (process,) = trial.attempt(f"job's TMPDIR {name}", None)["processes"]
                 assert "TMPDIR" in (process["note"] or ""), f"no reason for no trace: {process}"
