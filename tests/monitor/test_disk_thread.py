@@ -1,8 +1,6 @@
 import asyncio
 import gc
 
-import pytest
-
 from underrun.disk_thread import DiskThread
 from underrun.errors import UnderrunError
 
@@ -13,12 +11,15 @@ def test_work_that_fails_as_its_caller_is_cancelled_logs_no_traceback(caplog):
     async def main():
         async def work():
             caller.cancel()
-            raise UnderrunError("status -9")
+            try:
+                await asyncio.Event().wait()
+            finally:  # `wait_for` drops a cancellation that comes together with its result.
+                raise UnderrunError("status -9")
 
         caller = asyncio.create_task(DiskThread("The disk", 60).unless_hung(work()))
-        with pytest.raises(asyncio.CancelledError):
-            await caller
+        await asyncio.wait([caller])
+        return caller.cancelled()
 
-    asyncio.run(main())
+    assert asyncio.run(main())
     gc.collect()
     assert caplog.text == ""
