@@ -28,6 +28,8 @@ LONG_STEP_S = 0.5
 
 SYSTEM_SOCKET = "/run/underrun/underrun.sock"
 SERVICE_USER = "underrun"
+EXIT_DIRECTORY = "UNDERRUN_EXIT_DIRECTORY"
+"""The variable by which `underrun profile` asks each process for its history as it exits."""
 BOOTSTRAP_SUFFIX = ".d"
 """The bootstrap is published in a directory named as the socket, plus this."""
 

@@ -6,6 +6,7 @@ import os
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
+from io import FileIO
 from json import dumps
 from time import perf_counter, sleep
 from typing import Any, Protocol
@@ -48,6 +49,8 @@ class Link:
         self._capture: CaptureState | None = None
         self._report_at = self._retry_at = 0.0
         self._exiting = False
+        self._exit_directory = os.environ.get(protocol.EXIT_DIRECTORY)
+        """Where to leave the history at the exit. It is `None` again once that is done."""
 
     def run(self) -> None:
         if not self._agent.recorder.steps:
@@ -61,6 +64,9 @@ class Link:
                 self._disconnect()
                 self._end_capture()
                 thread.wait(REPORT_PERIOD_S)
+        if self._exit_directory and self._agent.recorder.steps and not _is_loader_worker():
+            failures.guarded(self._leave_history, self._exit_directory)
+        self._exit_directory = None
 
     def close_descriptors(self) -> None:
         """Called in a forked child, where this thread does not exist."""
@@ -71,7 +77,7 @@ class Link:
     def finish(self) -> None:
         """Called as the job exits."""
         self._exiting, deadline = True, perf_counter() + EXIT_TIMEOUT_S
-        while self._capture and perf_counter() < deadline:
+        while (self._capture or self._exit_directory) and perf_counter() < deadline:
             sleep(0.005)
 
     def _turn(self) -> None:
@@ -139,8 +145,7 @@ class Link:
             self._end_capture()
 
     def _upload(self, daemon: channel.Channel, capture: CaptureState) -> None:
-        recording = {**self._reporter.recording(), **self._agent.identity}
-        files: dict[str, Iterable[bytes]] = {"recording": _gzip([dumps(recording).encode()])}
+        files: dict[str, Iterable[bytes]] = {"recording": self._recording()}
         if trace := capture.trace:
             files["trace"] = _gzip(trace.read())
         if capture.memory_snapshot:
@@ -155,6 +160,15 @@ class Link:
             for chunk in protocol.chunks(data):
                 daemon.send_frame(chunk)
         daemon.send(capture.result())
+
+    def _recording(self, **changes: object) -> Iterator[bytes]:
+        recording = {**self._reporter.recording(), **self._agent.identity, **changes}
+        return _gzip([dumps(recording).encode()])
+
+    def _leave_history(self, directory: str) -> None:
+        data = b"".join(self._recording(stalled_s=0.0))  # What follows the last step is no hang.
+        with FileIO(f"{directory}/{os.getpid()}.recording.json.gz", "w") as file:
+            file.write(data)
 
     def _end_capture(self) -> None:
         if capture := self._capture:

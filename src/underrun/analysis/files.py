@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from underrun.analysis import ranks, selection
+from underrun.analysis.capture import analyze_capture
 from underrun.analysis.figures import timeline
 from underrun.analysis.process import judge, measure
 from underrun.analysis.reader import Place, read
@@ -15,22 +17,45 @@ from underrun.analysis.reader.source import Unreadable
 from underrun.analysis.selection import Candidate
 from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis
-from underrun.records.captures import ANALYSIS_FILE, CONTEXT_FILE
+from underrun.records.captures import ANALYSIS_FILE, CONTEXT_FILE, RECORD_FILE, Capture
 from underrun.text import printable
 
 # TensorBoard's folders, and those of most trainers, have a subfolder for each run or recording.
 _LEVELS = ("*", "*/*", "*/*/*")
 # What a stored capture keeps beside its traces.
-_STORED_BESIDE = ("capture.json", ANALYSIS_FILE, CONTEXT_FILE)
+_STORED_BESIDE = (RECORD_FILE, ANALYSIS_FILE, CONTEXT_FILE)
 _STORED_RECORDING = ".recording.json.gz"
+_MAX_RECORD_BYTES = 2**24
 
 
 def analyze(paths: Sequence[Path], progress: Callable[[int, int], None] | None = None) -> Analysis:
-    """The analysis of one trace, or of several as the ranks of a job.
+    """The analysis of one trace, of several as the ranks of a job, or of a capture's folder.
 
     Raises `UnderrunError` for a path that holds no trace. Within a folder or an archive, such
     files are skipped with a warning. `progress` is told the bytes read so far, and those in all.
     """
+    record = paths[0] / RECORD_FILE
+    if len(paths) > 1 or not os.path.isfile(record):
+        return _analyze_traces(paths, progress)
+    try:
+        with record.open("rb") as file:
+            capture = msgspec.json.decode(file.read(_MAX_RECORD_BYTES), type=Capture)
+    except (OSError, ValueError, RecursionError) as error:
+        analysis = _analyze_traces(paths, progress)
+        warning = printable(f"{record} cannot be read ({error}), so only traces were judged.")
+        return replace(analysis, warnings=(*analysis.warnings, warning))
+    if capture.nodes:
+        raise UnderrunError(
+            printable(f"{paths[0]} joins the captures of several nodes, and holds no evidence. ")
+            + f"Analyse each node's own, which `underrun show {printable(capture.id)}` names."
+        )
+    try:
+        return analyze_capture(capture, paths[0])
+    except UnderrunError as error:
+        raise UnderrunError(f"{printable(str(paths[0]))} cannot be judged: {error}") from error
+
+
+def _analyze_traces(paths: Sequence[Path], progress: Callable[[int, int], None] | None) -> Analysis:
     files = list({os.path.realpath(f): f for path in paths for f in _expand(path)}.values())
     total = sum(os.path.getsize(file) for file in files if os.path.isfile(file))
     done = 0

@@ -10,8 +10,8 @@ from underrun.cli import output
 from underrun.errors import UnderrunError
 
 COMMANDS = (
-    "demo", "serve", "run", "env", "status", "capture", "list", "show", "export", "analyze",
-    "compare", "doctor", "pause", "resume", "gateway",
+    "profile", "demo", "serve", "run", "env", "status", "capture", "list", "show", "export",
+    "analyze", "compare", "doctor", "pause", "resume", "gateway",
 )  # fmt: skip
 
 

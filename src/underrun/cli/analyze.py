@@ -24,7 +24,7 @@ def command(paths: tuple[Path, ...], html: Path | None, as_json: bool) -> None:
     """Give a verdict for a PyTorch trace, with no daemon.
 
     PATHS are traces (plain, gzip, bz2 or xz), or folders, tar or zip archives of them. Several
-    traces are taken as the ranks of one job.
+    traces are taken as the ranks of one job. A capture's folder is judged again, with its history.
     """
     if html and html.resolve() in {path.resolve() for path in paths}:
         raise click.UsageError("--html names a trace to analyse. Choose another file.")

@@ -1,6 +1,5 @@
 """What several commands share."""
 
-import io
 import json
 import sys
 from pathlib import Path
@@ -9,12 +8,10 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
-from underrun import client, stored
 from underrun.cli import output
 from underrun.errors import UnderrunError
 from underrun.records.analysis import Analysis
-from underrun.records.captures import ANALYSIS_FILE, Capture
-from underrun.records.messages import GetFile
+from underrun.records.captures import Capture
 from underrun.text import printable
 
 if TYPE_CHECKING:
@@ -42,28 +39,19 @@ html_option = click.option(
 )
 
 
-def console() -> "Console":
+def console(stderr: bool = False) -> "Console":
     from rich.console import Console  # `run` and `serve` do without.
 
-    width = None if sys.stdout.isatty() else 200  # So that a pipe gets whole rows.
-    return Console(markup=False, highlight=False, emoji=False, width=width)
+    width = (
+        None if (sys.stderr if stderr else sys.stdout).isatty() else 200
+    )  # So that a pipe gets whole rows.
+    return Console(markup=False, highlight=False, emoji=False, width=width, stderr=stderr)
 
 
 def print_json(value: object) -> None:
     """Always UTF-8. A path's byte that is not UTF-8 is escaped, so that Python gets it back."""
     text = json.dumps(msgspec.to_builtins(value), indent=2, ensure_ascii=False)
     click.echo(text.encode(errors="backslashreplace"))
-
-
-def fetch_analysis(socket: Path | None, capture: Capture) -> Analysis:
-    try:
-        data = b"".join(client.stream(socket, GetFile(capture.id, ANALYSIS_FILE)))
-        analysis: Analysis = stored.decode(ANALYSIS_FILE, io.BytesIO(data), Analysis)
-    except UnderrunError as error:
-        if capture.state != "done" or isinstance(error, client.DaemonUnreachable):
-            raise
-        raise UnderrunError(stored.analysis_lost(capture, error)) from error
-    return analysis
 
 
 def write_report(

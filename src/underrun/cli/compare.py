@@ -5,13 +5,11 @@ from pathlib import Path
 
 import click
 
-from underrun import client
 from underrun.analysis import compare
 from underrun.cli.analyze import analyze_with_progress
-from underrun.cli.common import console, fetch_analysis, json_option, print_json, socket_option
+from underrun.cli.common import console, json_option, print_json, socket_option
+from underrun.cli.stored_captures import StoredCaptures
 from underrun.records.analysis import Analysis
-from underrun.records.captures import Capture
-from underrun.records.messages import GetCapture
 from underrun.report.terminal import print_comparison
 
 
@@ -23,7 +21,7 @@ from underrun.report.terminal import print_comparison
 def command(before: str, after: str, socket: Path | None, as_json: bool) -> None:
     """Show what changed: step time, causes, ops and kernels.
 
-    BEFORE and AFTER are each a trace, a folder or archive of ranks, or a capture's id.
+    BEFORE and AFTER are each a trace, a folder or archive of ranks, or a capture's folder or id.
     """
     comparison = compare(_load(before, socket), _load(after, socket))
     if as_json:
@@ -35,4 +33,5 @@ def command(before: str, after: str, socket: Path | None, as_json: bool) -> None
 def _load(name: str, socket: Path | None) -> Analysis:
     if os.path.exists(name) or os.sep in name or "." in name:
         return analyze_with_progress([Path(name)])
-    return fetch_analysis(socket, client.ask(socket, GetCapture(name), Capture))
+    captures = StoredCaptures(socket)
+    return captures.analysis(captures.get(name))

@@ -20,6 +20,7 @@ from rich.text import Text
 
 from underrun import bootstrap, client
 from underrun.cli import common
+from underrun.cli.stored_captures import StoredCaptures
 from underrun.errors import UnderrunError
 from underrun.records.captures import Capture
 from underrun.records.messages import GetStatus, ListCaptures
@@ -55,7 +56,7 @@ def command(html: Path | None) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     with _Demo() as demo:
         capture = demo.play()
-        analysis = common.fetch_analysis(demo.socket, capture)
+        analysis = StoredCaptures(demo.socket).analysis(capture)
     click.echo()
     print_capture(capture, common.console(), analysis)
     if html:

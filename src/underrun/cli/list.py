@@ -4,10 +4,8 @@ from pathlib import Path
 
 import click
 
-from underrun import client
 from underrun.cli.common import console, json_option, print_json, socket_option
-from underrun.records.captures import Capture
-from underrun.records.messages import ListCaptures
+from underrun.cli.stored_captures import StoredCaptures
 from underrun.report.captures import print_captures
 
 
@@ -16,7 +14,7 @@ from underrun.report.captures import print_captures
 @json_option
 def command(socket: Path | None, as_json: bool) -> None:
     """List stored captures, newest first."""
-    captures = client.ask(socket, ListCaptures(), list[Capture])
+    captures = StoredCaptures(socket).all()
     if as_json:
         print_json(captures)
     else:

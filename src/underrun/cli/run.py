@@ -2,16 +2,24 @@
 
 import os
 import secrets
+import shlex
 import signal
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 import click
 
 from underrun.cli.common import socket_option
 from underrun.cli.env import variables
 from underrun.errors import UnderrunError
+from underrun.settings.paths import find_socket, may_be_listening
 from underrun.text import printable
+
+NO_DAEMON = (
+    "underrun: No daemon answers at {path}, so the job is unwatched until one does. "
+    "Start one with `underrun serve`, or use `underrun profile`, which needs none."
+)
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -27,6 +35,8 @@ def command(socket: Path | None, job: tuple[str, ...]) -> None:
     environment = dict(os.environ, UNDERRUN_RUN_ID=secrets.token_hex(8))
     try:
         environment.update(variables(socket))
+        if not may_be_listening(path := find_socket(socket)):
+            click.echo(printable(NO_DAEMON.format(path=path)), err=True)
     except UnderrunError as error:  # The job comes first.
         click.echo(f"underrun: The job runs unwatched. {error}", err=True)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -34,6 +44,13 @@ def command(socket: Path | None, job: tuple[str, ...]) -> None:
     try:
         os.execvpe(job[0], job, environment)
     except OSError as error:
-        problem = f"Cannot run {printable(job[0])}: {error.strerror}. Check its name and PATH."
-        click.echo(f"underrun: {problem}", err=True)
-        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # As a shell would.
+        refuse_to_run(job[0], error)
+
+
+def refuse_to_run(program: str, error: OSError) -> NoReturn:
+    """Exits as a shell would."""
+    remedy = "Check its name and PATH"
+    if program.endswith(".py"):
+        remedy = f"To run a script, put `python` before it: python {shlex.quote(program)}"
+    click.echo(printable(f"underrun: Cannot run {program}: {error.strerror}. {remedy}."), err=True)
+    sys.exit(127 if isinstance(error, FileNotFoundError) else 126)

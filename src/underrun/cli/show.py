@@ -5,12 +5,10 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from underrun import client
 from underrun.cli import common
+from underrun.cli.stored_captures import StoredCaptures
 from underrun.errors import UnderrunError
 from underrun.records.analysis import without_timelines
-from underrun.records.captures import Capture
-from underrun.records.messages import GetCapture
 from underrun.report.captures import print_capture
 from underrun.report.digest import max_speedup
 
@@ -25,11 +23,12 @@ def command(
     capture_id: str, html: Path | None, socket: Path | None, as_json: bool, whole: bool
 ) -> None:
     """Show a capture's verdict and evidence. The end of its ID is enough."""
-    capture = client.ask(socket, GetCapture(capture_id), Capture)
+    captures = StoredCaptures(socket)
+    capture = captures.get(capture_id)
     analysis, problem = None, None
     if whole or (capture.state == "done" and (html or not as_json)):
         try:
-            analysis = common.fetch_analysis(socket, capture)
+            analysis = captures.analysis(capture)
         except UnderrunError as error:  # The capture's own record still has the verdict.
             problem = str(error)
     if whole:

@@ -62,7 +62,7 @@ class Captures:
         self._storage.thread.refuse_if_hung()
         processes = list(only or local.processes)
         job, pids = whole_job([p.job for p in processes]), tuple(p.pid for p in processes)
-        capture = _new_capture(local, plan.trigger, plan.reason, job, pids)
+        capture = new_capture(local, plan.trigger, plan.reason, job, pids)
         log.info(printable(f"Capture {capture.id} of job {job.id} ({plan.trigger}): {plan.reason}"))
         local.capturing = capture.id
         self.under_way[capture.id] = asyncio.create_task(self._run(capture, local, processes, plan))
@@ -74,7 +74,7 @@ class Captures:
 
     async def join(self, own: Capture, job: LocalJob | None, body: AsyncIterable[bytes]) -> Capture:
         """A new capture of the whole job, from this node's `own` and a `JoinRequest` in chunks."""
-        capture = _new_capture(job, own.trigger, own.reason, own.job, own.pids)
+        capture = new_capture(job, own.trigger, own.reason, own.job, own.pids)
         try:
             await self._storage.save(capture)
             # Straight to the disk, as a large job's summaries would not fit in this process.
@@ -203,7 +203,7 @@ class Captures:
             listener(capture)
 
 
-def _new_capture(
+def new_capture(
     local: LocalJob | None, trigger: str, reason: str, job: Job, pids: tuple[int, ...]
 ) -> Capture:
     """The job's run lists it from now on."""

@@ -16,6 +16,7 @@ from underrun.records.captures import ANALYSIS_FILE, CONTEXT_FILE, Capture
 from underrun.records.jobs import Peer, whole_job
 from underrun.records.messages import CaptureOptions, Target
 from underrun.records.status import JobStatus, ProcessStatus, Status
+from underrun.store.store import NO_MATCH
 from underrun.text import printable
 
 CAPTURES_PER_MINUTE = 30
@@ -106,9 +107,7 @@ class Control:
     async def capture(self, capture_id: str) -> Capture:
         if found := await self._storage.do(lambda store: store.get(capture_id, self._owner)):
             return found
-        raise UnderrunError(
-            f"No single capture matches '{printable(capture_id)}'. `underrun list` shows the ids."
-        )
+        raise UnderrunError(NO_MATCH.format(printable(capture_id)))
 
     async def file(self, capture_id: str, name: str) -> Path:
         """Only a name that the capture's own record holds, so no peer picks a path."""

@@ -10,6 +10,7 @@ from underrun.records.jobs import Job
 Trigger = str
 """A key of `triggers.table.TITLES`, or one that only a newer release knows, kept as text."""
 
+RECORD_FILE = "capture.json"
 ANALYSIS_FILE = "analysis.json.gz"
 """In a capture's directory: an `analysis.Analysis`."""
 CONTEXT_FILE = "surroundings.json.gz"

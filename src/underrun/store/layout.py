@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from underrun.errors import UnderrunError
-from underrun.records.captures import Capture
+from underrun.records.captures import RECORD_FILE, Capture
 from underrun.records.jobs import Job
 from underrun.store import disk
 from underrun.text import printable
@@ -20,16 +20,19 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 FORMAT_FILE = "underrun-format"
-RECORD_FILE = "capture.json"
 _ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-z]{1,32}")
 _FILE_NAME = re.compile(r"\w[\w.-]{0,199}", re.ASCII)
 
 
 class Layout:
-    """A data directory, locked against other daemons until `close`."""
+    """A data directory. Anybody may read it, and only who has called `open` may write."""
 
     def __init__(self, root: Path) -> None:
         self._root, self._captures, self._state = root, root / "captures", root / "state"
+
+    def open(self) -> None:
+        """Locks it against other daemons until `close`."""
+        root = self._root
         disk.make_directory(root)
         with contextlib.ExitStack() as held, disk.explained("open", root):
             # The directory itself is locked, since that works on a full or read-only disk.
@@ -40,7 +43,7 @@ class Layout:
             except BlockingIOError:
                 remedy = "Stop it, or give this one its own data_dir."
                 raise UnderrunError(f"Another daemon is using {root}. {remedy}") from None
-            self._check_format()
+            self.check_format()
             self._check_private()
             self.close = held.pop_all().close
         with contextlib.suppress(UnderrunError):  # Each write tries again, and reports it.
@@ -113,7 +116,7 @@ class Layout:
             log.warning("%s is a link, so the store leaves it and its target alone", directory)
         return linked
 
-    def _check_format(self) -> None:
+    def check_format(self) -> None:
         path = self._root / FORMAT_FILE
         found = path.read_bytes().strip() if path.exists() else b"%d" % FORMAT
         if not re.fullmatch(rb"[0-9]{1,9}", found):

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -20,9 +20,16 @@ from underrun.text import duration, size
 log = logging.getLogger(__name__)
 
 INTERRUPTED = "The daemon stopped while this capture was recording. Capture again."
+NO_MATCH = "No single capture matches '{}'. `underrun list` shows the ids."
 MAX_UNSAVED = 1000
 """Bounds the memory that failed captures take while the disk refuses them."""
 _CLOCK_STATE = "retention-clock.json"
+
+
+def id_matching(part: str, ids: Sequence[str]) -> str | None:
+    """`part` is an id, or a beginning or an end that only one of them has."""
+    matches = [part] if part in ids else [i for i in ids if i.startswith(part) or i.endswith(part)]
+    return matches[0] if part and len(matches) == 1 else None
 
 
 class Store:
@@ -32,6 +39,7 @@ class Store:
         """`on_progress` is called for each capture while many are read or removed."""
         self._on_progress = on_progress
         self._layout = Layout(data_dir)
+        self._layout.open()
         self._unsaved: dict[str, Capture] = {}
         """Failed captures that are listed, and wait for the disk to take them."""
         self._index: dict[str, retention.DiskUse] = {}
@@ -59,10 +67,7 @@ class Store:
     def get(self, capture_id: str, owner: str | None = None) -> Capture | None:
         """By its id, or by a beginning or an end of it that no other capture of `owner` has."""
         ids = [use.id for use in self._index.values() if owner in (None, use.owner)]
-        if capture_id not in ids:
-            ids = [id_ for id_ in ids if id_.startswith(capture_id) or id_.endswith(capture_id)]
-            return self._read(ids[0]) if capture_id and len(ids) == 1 else None
-        return self._read(capture_id)
+        return self._read(found) if (found := id_matching(capture_id, ids)) else None
 
     def list(
         self, owner: str | None = None, limit: int | None = None, job_id: str | None = None

@@ -1,0 +1,1 @@
+"""`underrun profile`: the monitor, run around one job with no daemon."""

@@ -1,0 +1,48 @@
+"""Runs the job as a child whose streams, signals and exit status are as if it ran alone."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_FORWARDED = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def start(command: Sequence[str], environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+    """Raises `OSError` if it cannot be run. Our own descriptors close as it starts."""
+    loop = asyncio.get_running_loop()
+
+    def forward(number: int) -> None:
+        # The terminal sends these to the job too, and a second would interrupt its clean-up.
+        if not (number in _FROM_THE_KEYBOARD and _is_in_the_foreground()):
+            job.send_signal(number)
+
+    for number in _FORWARDED:
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup. The job inherits that.
+            loop.add_signal_handler(number, forward, number)
+    job = subprocess.Popen(command, env=environment, close_fds=False)
+    return job
+
+
+def exit_as(status: int) -> NoReturn:
+    """A negative status is a signal, by which a shell tells an interrupt from a failure."""
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the job's.
+        with contextlib.suppress(OSError):  # SIGKILL has no handler.
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+def _is_in_the_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
