@@ -1,0 +1,128 @@
+"""`underrun profile` judges a whole run with no daemon, and leaves the job as it would be alone."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+from harness import JOB_PYTHON, PROGRAMS, UNDERRUN, Program, underrun
+
+RUNS = PROGRAMS / "runs.py"
+SLOW_LINE = f"{RUNS}:13 in report"
+ENV = {**os.environ, "OMP_NUM_THREADS": "1"}
+COUNTS_SIGNALS = """
+import signal, sys, time
+got = []
+signal.signal(signal.SIGINT, lambda *_: got.append(1))
+print("ready", flush=True)
+while not got:
+    time.sleep(0.01)
+time.sleep(0.5)
+sys.exit(10 + len(got))
+"""
+
+
+def profile(directory, *command, flags=(), **options):
+    arguments = ("profile", "--output", directory / "out", *flags, "--", *command)
+    return underrun(*arguments, env=ENV, timeout=200, **options)
+
+
+def record(directory):
+    return json.loads((directory / "out" / "capture.json").read_text())
+
+
+def blamed(directory):
+    verdict = record(directory)["verdict"]
+    return verdict["cause"], verdict["location"]
+
+
+def test_a_run_ends_with_its_verdict_and_a_folder_that_can_be_judged_again(tmp_path):
+    result = profile(tmp_path, JOB_PYTHON, RUNS, "slow_logging")
+    alone = subprocess.run([JOB_PYTHON, RUNS, "slow_logging"], env=ENV, capture_output=True)
+    assert (result.returncode, result.stdout) == (0, alone.stdout.decode())
+    assert blamed(tmp_path) == ("host", SLOW_LINE) and SLOW_LINE in result.stderr
+    assert record(tmp_path)["processes"][0]["steps"] > 0
+    assert SLOW_LINE in (tmp_path / "out" / "report.html").read_text()
+    again = json.loads(underrun("analyze", tmp_path / "out", "--json").stdout)
+    assert again["verdict"] == record(tmp_path)["verdict"]
+    assert underrun("compare", tmp_path / "out", tmp_path / "out").returncode == 0
+
+
+def test_a_fault_that_begins_after_the_last_trace_is_named(tmp_path):
+    assert profile(tmp_path, JOB_PYTHON, RUNS, "turns_slow_at_the_end").returncode == 0
+    assert blamed(tmp_path) == ("host", SLOW_LINE)
+
+
+def test_a_job_that_ends_before_any_trace_still_gets_a_verdict(tmp_path):
+    assert profile(tmp_path, JOB_PYTHON, RUNS, "three_steps").returncode == 0
+    assert record(tmp_path)["state"] == "done"
+
+
+@pytest.mark.parametrize(("ending", "status"), [("raises", 1), ("is_killed", -signal.SIGKILL)])
+def test_a_job_that_crashes_keeps_its_status_and_gets_its_verdict(tmp_path, ending, status):
+    assert profile(tmp_path, JOB_PYTHON, RUNS, ending).returncode == status
+    assert blamed(tmp_path) == ("host", SLOW_LINE)
+
+
+def test_an_interrupt_reaches_the_job_and_the_verdict_still_comes(tmp_path):
+    command = [*UNDERRUN, "profile", "--output", tmp_path / "out", JOB_PYTHON, RUNS, "runs_on"]
+    with Program(command, tmp_path / "log", ENV) as program:
+        program.wait_for("begun to train")
+        program.process.send_signal(signal.SIGINT)
+        assert program.wait() == -signal.SIGINT
+    assert "KeyboardInterrupt" in program.output and record(tmp_path)["state"] == "done"
+
+
+def test_ctrl_c_at_a_terminal_reaches_the_job_once(tmp_path):
+    ours, theirs = pty.openpty()
+    command = ["setsid", "--ctty", "--wait", *UNDERRUN, "profile", JOB_PYTHON, "-c", COUNTS_SIGNALS]
+    with subprocess.Popen(command, stdin=theirs, stdout=subprocess.PIPE, cwd=tmp_path) as process:
+        assert process.stdout.readline() == b"ready\n"
+        os.write(ours, b"\x03")
+        assert process.wait(timeout=60) == 11
+    os.close(ours), os.close(theirs)
+
+
+def test_for_ends_the_job(tmp_path):
+    result = profile(tmp_path, JOB_PYTHON, RUNS, "runs_on", flags=("--for", "25s"))
+    assert result.returncode == 0 and blamed(tmp_path) == ("host", SLOW_LINE)
+
+
+def test_ranks_are_judged_together(tmp_path):
+    torchrun = (JOB_PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2")
+    result = profile(tmp_path, *torchrun, RUNS, "one_slow_rank")
+    assert result.returncode == 0, result.stderr
+    assert (*blamed(tmp_path), record(tmp_path)["verdict"]["rank"]) == ("straggler", SLOW_LINE, 1)
+
+
+def test_processes_that_are_not_ranks_get_a_verdict_each(tmp_path):
+    script = f"{JOB_PYTHON} {RUNS} three_steps; {JOB_PYTHON} {RUNS} slow_logging"
+    assert profile(tmp_path, "sh", "-c", script).returncode == 0
+    [other] = (tmp_path / "out").glob("*/capture.json")
+    assert blamed(tmp_path) == ("host", SLOW_LINE)
+    assert json.loads(other.read_text())["pids"] != record(tmp_path)["pids"]
+
+
+def test_a_job_that_never_trains_keeps_its_streams_and_leaves_no_folder(tmp_path):
+    code = "import sys; print(sys.stdin.read().upper()); sys.exit(3)"
+    result = underrun("profile", sys.executable, "-c", code, input="text", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (3, "TEXT\n")
+    assert "no process took a training step" in result.stderr and not list(tmp_path.iterdir())
+
+
+def test_a_folder_that_holds_files_is_refused_before_the_job_starts(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "weights").touch()
+    result = profile(tmp_path, "touch", tmp_path / "ran")
+    assert (result.returncode, "is not empty" in result.stderr) == (2, True)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("verb", ["profile", "run"])
+def test_a_script_without_its_interpreter_is_told_so(tmp_path, verb):
+    result = underrun(verb, "train.py", cwd=tmp_path)
+    assert (result.returncode, "python train.py" in result.stderr) == (127, True)
+    assert not list(tmp_path.iterdir())
