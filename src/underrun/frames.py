@@ -6,7 +6,10 @@ import sys
 _LIBRARY = re.compile(
     r"/(site|dist)-packages/|/lib(64)?/python\d|/torchinductor_|^<(?!string>|stdin>|ipython)"
     r"|^(torch|underrun)/|/torch/(_|(amp|autograd|cuda|distributed|nn|optim|profiler|utils)/)"
+    r"|(^|/)_underrun/"
 )
+NO_FILE = "<string>"
+"""A `python -c` job's code, but also a dataclass's `__init__`. So any real file comes first."""
 _STANDARD_LIBRARY = getattr(sys, "stdlib_module_names", ())
 
 

@@ -177,3 +177,4 @@ def test_the_remark_of_an_older_node_is_kept_once_in_the_jobs_verdict(capture, p
         rank["history"]["remarks"] = [{"summary": "The GPU was too hot.", "advice": "Cool it."}]
     verdict = combine(msgspec.convert(stored, list[TraceAnalysis])).verdict
     assert (verdict.rank, verdict.summary.count("The GPU was too hot.")) == (2, 1)
+    assert verdict.advice.count("Cool it.") == 1

@@ -202,6 +202,12 @@ def test_variables_in_paths_are_expanded_and_an_empty_one_is_refused(loaded, mon
         loaded("data_dir: $SCRATCH/data")
 
 
+@pytest.mark.parametrize("name", ["$HOME", "a$unset", "a$$b", "$(date)"])
+def test_a_path_that_exists_as_it_is_written_is_not_expanded(loaded, tmp_path, name):
+    (store := tmp_path / name / "data").mkdir(parents=True)
+    assert loaded(f"data_dir: {store}").data_dir == store
+
+
 def test_a_schema_may_have_lists_and_check_keys_against_each_other(tmp_path):
     class Example(Record, frozen=True):
         hosts: tuple[Annotated[Address, values.address], ...] = ()

@@ -32,9 +32,9 @@ def test_opening_fails_what_was_recording_and_clears_partial_files(store, reopen
 def test_a_capture_that_was_removed_by_hand_is_not_listed(store, reopen):
     for number in (1, 2):
         add(store, capture(number))
-    shutil.rmtree(store.directory(capture(1).id))
-    assert (numbers(store), store.get("0001")) == ([2], None)
-    assert numbers(reopen()) == [2]
+    shutil.rmtree(store.directory(capture(2).id))
+    assert (store.list(limit=1), store.get("0002")) == ([capture(1)], None)
+    assert numbers(reopen()) == [1]
 
 
 def test_a_damaged_record_is_listed_as_failed_and_keeps_its_files(store, reopen):

@@ -75,6 +75,7 @@ def job_verdict(decision: JobDecision, nodes: Sequence[CapturedNode]) -> Verdict
         has_own_words and RULES[main.rule].next_step(main),
         example and example.advice,
         *(fix.advice for fix in (*own, *remarked)),
+        *(remark.advice for _, remark in decision.remarks if not remark.fixes),
     )
     fixes = (*((example and example.fixes) or ()), *own, *remarked)
     verdict = replace(convert(main, Verdict, from_attributes=True), summary=summary, advice=advice)

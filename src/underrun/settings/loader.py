@@ -5,6 +5,7 @@ text as it was typed, where loading would turn `1:30` into 90 and `010` into 8.
 """
 
 import difflib
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,8 @@ from msgspec.structs import FieldInfo, fields
 
 from underrun.errors import UsageError
 from underrun.records import Record
+from underrun.settings import values
 from underrun.settings.files import read_text
-from underrun.settings.values import AmbiguousValue
 from underrun.text import printable
 
 MAX_FILE_BYTES = 256 * 1024
@@ -90,6 +91,8 @@ class _Reader:
             return self.section(node, hint, name)
         # No parser takes empty text, so each says what it expected in place of a list.
         value = node.value.strip() if isinstance(node, yaml.ScalarNode) else ""
+        if values.path in hint.__metadata__ and "$" in value and self._exists_as_written(value):
+            value = value.replace("$", "$$")
         try:
             for parse in hint.__metadata__:
                 value = parse(value)
@@ -97,11 +100,15 @@ class _Reader:
                     value = self.path.absolute().parent / value
         except ValueError as expected:
             mistake = self._unexpected(node, name, expected)
-            if not (isinstance(expected, AmbiguousValue) and self.warn):
+            if not (isinstance(expected, values.AmbiguousValue) and self.warn):
                 raise mistake from None
             self.warn(f"{mistake} Until then, {expected.effect}.")
             return expected.harmless
         return value
+
+    def _exists_as_written(self, path: str) -> bool:
+        """A store that was made before variables were expanded must not go out of sight."""
+        return os.path.lexists(self.path.absolute().parent / os.path.expanduser(path))
 
     def _suggest(self, key: str, section: str, siblings: list[str]) -> str:
         if ":" in key:

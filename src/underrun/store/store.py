@@ -6,6 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -70,7 +71,7 @@ class Store:
         """Newest first."""
         uses = sorted(self._index.values(), key=lambda use: (use.created_at, use.id), reverse=True)
         ids = [u.id for u in uses if owner in (None, u.owner) and job_id in (None, u.job_id)]
-        return [*filter(None, map(self._read, ids[:limit]))]
+        return [*islice(filter(None, map(self._read, ids)), limit)]
 
     def directory(self, capture_id: str) -> Path:
         return self._layout.directory(capture_id)

@@ -12,7 +12,7 @@ from underrun.analysis.evidence.trace import TraceView
 from underrun.analysis.intervals import Intervals
 from underrun.analysis.rules import RULES, launch
 from underrun.analysis.rules.base import with_measurements
-from underrun.frames import is_library
+from underrun.frames import NO_FILE, is_library
 from underrun.records.analysis import Part
 from underrun.records.causes import CAUSES, Cause
 from underrun.records.findings import Finding, Site
@@ -73,10 +73,10 @@ def _place(trace: TraceView, time: Intervals) -> str | None:
 
 def _site(trace: TraceView, time: Intervals) -> Site | None:
     """The same among the job's own Python functions."""
-    for name in _holders(trace.host.of_kind(Kind.FRAME), time):
-        if (frame := _FRAME.fullmatch(name)) and not is_library(frame["file"]):
-            return Site(frame["file"], int(frame["line"]), frame["function"])
-    return None
+    frames = filter(None, map(_FRAME.fullmatch, _holders(trace.host.of_kind(Kind.FRAME), time)))
+    sites = [Site(f["file"], int(f["line"]), f["function"]) for f in frames]
+    own = (site for site in sites if not is_library(site.file))
+    return min(own, key=lambda site: site.file == NO_FILE, default=None)
 
 
 def _holders(events: Events, time: Intervals) -> list[str]:

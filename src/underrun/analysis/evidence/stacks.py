@@ -3,6 +3,7 @@
 import re
 from typing import Literal
 
+from underrun.frames import NO_FILE
 from underrun.records.findings import Site
 from underrun.records.recording import Frame
 
@@ -25,7 +26,7 @@ _MODEL = re.compile(r"(^|/)torch/(nn/modules/module\.py|optim/|autograd/|_dynamo
 
 def users_line(stack: Stack, installed_too: bool = True) -> Site | None:
     """The innermost that is not library code. A job may itself be an installed package."""
-    frames = [frame for frame in stack if not frame.library]
+    frames = sorted((f for f in stack if not f.library), key=lambda frame: frame.file == NO_FILE)
     if installed_too:
         frames += [f for f in stack if "-packages/" in f.file and "-packages/torch/" not in f.file]
     return next((Site(frame.file, frame.line, frame.function) for frame in frames), None)
