@@ -11,6 +11,7 @@ from pathlib import Path
 import agent_cost
 import analysis_cost
 import daemon_cost
+import profile_cost
 from peers import Peers
 
 # Each part yields its figures, with whether the target is met, or `None` where there is none.
@@ -24,6 +25,7 @@ PARTS = {
     "step": agent_cost.per_step,
     "pause": agent_cost.pause,
     "latency": agent_cost.latency,
+    "profile": profile_cost.of_a_minute,
 }
 MARKS = {True: "ok", False: "MISSED", None: ""}
 

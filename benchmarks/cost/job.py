@@ -38,6 +38,19 @@ def events(count):
         time.sleep(0.2 if slow else 0.02)
 
 
+def fixed_work(steps):
+    """Trains an MLP for so many steps, and prints when it was done."""
+    layers = [layer for _ in range(16) for layer in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
+    model = torch.nn.Sequential(*layers)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0)
+    began = time.time()
+    for batch in DataLoader(torch.ones(int(steps) * 32, 256), batch_size=32):
+        optimizer.zero_grad()
+        model(batch).sum().backward()
+        optimizer.step()
+    print(began, time.time())
+
+
 class Idle(torch.optim.Optimizer):
     def step(self):
         pass

@@ -1,5 +1,6 @@
 """`underrun profile` judges a whole run with no daemon, and leaves the job as it would be alone."""
 
+import contextlib
 import json
 import os
 import pty
@@ -7,8 +8,10 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from harness import JOB_PYTHON, PROGRAMS, UNDERRUN, Program, underrun
+from support import wait_until
 
 RUNS = PROGRAMS / "runs.py"
 SLOW_LINE = f"{RUNS}:13 in report"
@@ -86,9 +89,20 @@ def test_ctrl_c_at_a_terminal_reaches_the_job_once(tmp_path):
     os.close(ours), os.close(theirs)
 
 
-def test_for_ends_the_job(tmp_path):
-    result = profile(tmp_path, JOB_PYTHON, RUNS, "runs_on", flags=("--for", "25s"))
-    assert result.returncode == 0 and blamed(tmp_path) == ("host", SLOW_LINE)
+def test_for_ends_a_shell_script_and_its_children(tmp_path):
+    result = profile(tmp_path, "sh", "-c", "sleep 600 & echo $!; wait", flags=("--for", "1s"))
+    assert result.returncode == 0
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int(result.stdout)).status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_job_that_is_interrupted_in_a_hang_gets_that_verdict(tmp_path):
+    command = [*UNDERRUN, "profile", "--output", tmp_path / "out", JOB_PYTHON, RUNS, "hangs"]
+    with Program(command, tmp_path / "log", ENV) as program:
+        wait_until(lambda: "underrun: hang: " in program.output, "the hang", timeout_s=200)
+        program.process.send_signal(signal.SIGINT)
+        assert program.wait() == -signal.SIGINT
+    assert blamed(tmp_path) == ("hang", SLOW_LINE)
 
 
 def test_ranks_are_judged_together(tmp_path):

@@ -95,6 +95,7 @@ class Shell(contextlib.ExitStack):
         if re.search(r"&\s*(#.*)?$", command):
             self._start(command)
             return
+        self._live |= command.startswith("underrun profile")
         matches = matches_in_outline if self._live else matches_exactly
         deadline = time.monotonic() + PATIENCE_S
         while True:  # A reader, too, would ask again until the daemon has caught up.

@@ -39,6 +39,10 @@ def runs_on():
     slow_logging(None)
 
 
+def hangs():
+    loop.train(lambda step: step == 50 and report(600), pace_s=0)
+
+
 def is_killed():
     slow_logging()
     os.kill(os.getpid(), 9)

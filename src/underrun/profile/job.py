@@ -7,9 +7,14 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+import psutil
+
+GRACE_S = 10.0
+"""Between SIGTERM and SIGKILL."""
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _FORWARDED = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -30,6 +35,17 @@ def start(command: Sequence[str], environment: Mapping[str, str]) -> "subprocess
     return job
 
 
+async def stop(job: "subprocess.Popen[bytes]") -> None:
+    """A launcher gets the chance to end its ranks. A shell leaves its children behind."""
+    leader = psutil.Process(job.pid)
+    for group in ([leader], leader.children(recursive=True)):
+        deadline = time.monotonic() + GRACE_S
+        _signal(group, signal.SIGTERM)
+        while any(map(_is_alive, group)) and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        _signal(group, signal.SIGKILL)
+
+
 def exit_as(status: int) -> NoReturn:
     """A negative status is a signal, by which a shell tells an interrupt from a failure."""
     if status < 0:
@@ -38,6 +54,19 @@ def exit_as(status: int) -> NoReturn:
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     sys.exit(status if status >= 0 else 128 - status)
+
+
+def _signal(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):  # psutil refuses a pid that is another's by now.
+            process.send_signal(number)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 def _is_in_the_foreground() -> bool:

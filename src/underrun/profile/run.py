@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import secrets
 import time
@@ -17,8 +18,6 @@ from underrun.text import duration
 
 POLL_S = 0.1
 LAST_CAPTURE_S = 30.0
-GRACE_S = 10.0
-"""Between SIGTERM and SIGKILL, for a job whose time is up."""
 
 
 async def watch(
@@ -36,19 +35,13 @@ async def watch(
         child, began = job.start(command, environment), time.monotonic()
         say(f"Watching process {child.pid}.")
 
-        async def ends_within(seconds: float | None) -> bool:
-            deadline = time.monotonic() + (seconds or float("inf"))
-            while child.poll() is None and time.monotonic() < deadline:
-                watcher.check()
-                await asyncio.sleep(POLL_S)
-            return child.returncode is not None
-
-        if stopped := not await ends_within(limit_s):
+        while child.poll() is None and time.monotonic() - began < (limit_s or math.inf):
+            watcher.check()
+            await asyncio.sleep(POLL_S)
+        if stopped := child.returncode is None:
             watcher.capture()  # SIGTERM leaves most jobs no time to hand over their history.
             await watcher.finish_captures(LAST_CAPTURE_S)
-            child.terminate()
-            if not await ends_within(GRACE_S):
-                child.kill()
+            await job.stop(child)
         status = child.wait()
         ending = f"{_ending(status, stopped)} after {duration(time.monotonic() - began)}"
         await watcher.finish_captures()
