@@ -73,13 +73,13 @@ def test_an_episode_gives_one_capture_and_cooldown_outlasts_a_restart(tmp_path):
         assert [capture["id"] for capture in daemon.captures()] == [first["id"]]
 
 
-def test_under_mig_step_time_fires_and_observe_only_just_counts(tmp_path):
+def test_under_mig_with_no_activity_step_time_fires_and_observe_only_just_counts(tmp_path):
     nvml = NvmlDouble(tmp_path, gpus=1)
     slowdown = {"for": "2s", "factor": 4}
     triggers = {"observe_only": True, "low_utilization": QUICK, "slowdown": slowdown}
     with Daemon(nvml.env, triggers) as daemon:
         job = daemon.train("train.py")
-        nvml.set(0, mig_instances=2, processes=[(job.pid, 2**30, 1)])
+        nvml.set(0, mig_instances=2, sm_activity=-1, processes=[(job.pid, 2**30, 1)])
         state_is(daemon, "slowdown", "ok")
         wait_until(lambda: "MIG" in daemon.trigger("low_utilization")["reason"])
         assert daemon.processes()[0]["gpus"] == [nvml.mig_uuid(0, 1)]
@@ -87,6 +87,19 @@ def test_under_mig_step_time_fires_and_observe_only_just_counts(tmp_path):
         assert "observe_only" in state_is(daemon, "slowdown", "firing")["reason"]
         assert "fires slowdown" in daemon.program.output
         assert daemon.captures() == []
+
+
+def test_under_mig_a_slices_activity_fires_a_trigger_and_gives_idle_time(tmp_path):
+    nvml = NvmlDouble(tmp_path, gpus=1)
+    nvml.set(0, mig_instances=2, sm_activity=20)
+    with Daemon(nvml.env, {"low_utilization": QUICK}) as daemon:
+        job = daemon.train("train.py")
+        nvml.set(0, processes=[(job.pid, 2**30, 1)])
+        (capture,) = wait_until(lambda: daemon.captures("done"), "a capture")
+        assert (capture["trigger"], "20%" in capture["reason"]) == ("low_utilization", True)
+        (idle_s,) = daemon.metric("underrun_job_gpu_idle_seconds_total")
+        (held_s,) = daemon.metric("underrun_job_gpu_allocated_seconds_total")
+        assert 0 < idle_s <= 0.8 * held_s + 1e-6
 
 
 def test_a_shared_gpu_is_split_and_an_unregistered_process_is_reported(tmp_path):

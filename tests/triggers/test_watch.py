@@ -52,6 +52,19 @@ def test_a_drop_is_judged_by_the_jobs_own_baseline_which_stays_frozen():
     assert "against a usual 95%" in trainee.states()["utilization_drop"].reason
 
 
+@pytest.mark.parametrize("hours", [0.5, 3])
+def test_a_drift_fires_however_slow_it_is(hours):
+    trainee = Trainee().run(300, steps=100)
+    for steps in range(100, 60, -1):
+        assert not trainee.fired or steps < 67
+        trainee.run(round(hours * 3600 / 40), steps=steps)
+    assert trainee.fired == {"slowdown"}
+
+
+def test_a_short_fast_stretch_does_not_become_the_baseline():
+    assert not Trainee().run(600, steps=10).run(80, steps=20).run(600, steps=10).fired
+
+
 def test_without_utilization_only_step_time_fires():
     trainee = Trainee().run(200, busy="MIG").run(30, busy="MIG", steps=5)
     assert trainee.fired == {"slowdown"}

@@ -58,13 +58,21 @@ class GpuAccounting:
                     self._registry.move(process, job)
 
     def update(self, elapsed_s: float, rule: LowUtilizationTrigger) -> None:
-        self.holders, gpus = self._find_holders(), self._node.nvml.gpus
+        holdings, gpus = self._holdings(), self._node.nvml.gpus
+        self.holders, devices = {}, defaultdict(set)
+        for job, uuid in holdings:
+            if held := self._node.gpu(uuid):
+                self.holders.setdefault(held.uuid, {}).setdefault(job.id, job)
+                devices[job.id, held.uuid].add(uuid)
         if gpus:  # Else nobody is known to have left.
             for local in self._registry.jobs.values():
                 local.holds_gpu = False
         for gpu in gpus:
             for job in (jobs := self.holders.get(gpu.uuid, {})).values():
-                _charge(self._registry.see(job), gpu, elapsed_s / len(jobs))
+                busy = gpu.utilization_ratio
+                if gpu.mig_instances:
+                    busy = self._node.slice_activity(devices[job.id, gpu.uuid])
+                _charge(self._registry.see(job), gpu, busy, elapsed_s / len(jobs))
         watched = {uuid for process in self._registry.processes.values() for uuid in process.gpus}
         unwatched = (gpu for gpu in gpus if rule.enabled and gpu.uuid not in watched)
         self.notices = [notice for gpu in unwatched if (notice := self._notice_if_low(gpu, rule))]
@@ -89,31 +97,29 @@ class GpuAccounting:
             f"`underrun doctor --pid {pid}`."
         )
 
-    def _find_holders(self) -> dict[str, dict[str, Job]]:
+    def _holdings(self) -> list[tuple[Job, str]]:
+        """Each job with the UUID of each GPU or MIG instance that it holds."""
         node, registered = self._node, self._registry.processes
         holdings = [(p.job, uuid) for p in registered.values() for uuid in p.gpus]
         by_minor = {gpu.minor_number: gpu.uuid for gpu in node.nvml.gpus}
         for job, device in self._allocations:
             holdings.append((job, device if isinstance(device, str) else by_minor.get(device, "")))
         for gpu in node.nvml.gpus:
-            pids = (listed.pid for listed in gpu.processes or () if listed.pid not in registered)
-            holdings += [(self.unregistered[p], gpu.uuid) for p in pids if p in self.unregistered]
-        holders: defaultdict[str, dict[str, Job]] = defaultdict(dict)
-        for job, uuid in holdings:
-            if held := node.gpu(uuid):
-                holders[held.uuid].setdefault(job.id, job)
-        return dict(holders)
+            for listed in gpu.processes or ():
+                if listed.pid not in registered and (holder := self.unregistered.get(listed.pid)):
+                    holdings.append((holder, listed.mig_uuid or gpu.uuid))
+        return holdings
 
 
-def _charge(local: LocalJob, gpu: GpuSample, held_s: float) -> None:
+def _charge(local: LocalJob, gpu: GpuSample, busy: float | None, held_s: float) -> None:
     account = local.run.gpu_time or JobAccount(local.run.job.id)
     idle_s, by_cause = account.idle_gpu_seconds, account.idle_by_cause_gpu_seconds
-    if gpu.utilization_ratio is not None:
-        wasted_s = held_s * (1 - gpu.utilization_ratio)
+    if busy is not None:
+        wasted_s = held_s * (1 - busy)
         idle_s = (idle_s or 0.0) + wasted_s
         # In a container, NVML may list none of the processes that are there.
         uses_it = any(gpu.uuid in process.gpus for process in local.processes)
-        unused = gpu.processes == () and not gpu.utilization_ratio and not uses_it
+        unused = gpu.processes == () and not busy and not uses_it
         if cause := "unused" if unused else local.run.cause:
             by_cause = {**by_cause, cause: by_cause.get(cause, 0.0) + wasted_s}
     account = JobAccount(account.job_id, account.allocated_gpu_seconds + held_s, idle_s, by_cause)

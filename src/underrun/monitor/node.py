@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
@@ -43,6 +43,12 @@ class NodeReadings:
 
     def gpus_of(self, process: AgentProcess) -> list[GpuSample]:
         return [gpu for uuid in process.gpus if (gpu := self.gpu(uuid))]
+
+    def slice_activity(self, uuids: Collection[str]) -> float | None:
+        """The mean of the MIG instances among these. It stands in for their utilization."""
+        slices = [m for gpu in self.nvml.gpus for m in gpu.mig_instances if m.uuid in uuids]
+        known = [m.sm_activity_ratio for m in slices if m.sm_activity_ratio is not None]
+        return sum(known) / len(known) if known and len(known) == len(slices) else None
 
     def find_gpu(self, name: str) -> set[str]:
         """The UUIDs that an index or a UUID stands for, MIG instances included."""
@@ -91,6 +97,8 @@ class NodeReadings:
         then, process.gpu_counters = process.gpu_counters, None
         if not (gpus := self.gpus_of(process)):
             return self.nvml.state.error or "the process uses no GPU"
+        if (activity := self.slice_activity(process.gpus)) is not None:
+            return activity
         for gpu in gpus:
             if gpu.utilization_ratio is None:
                 absent = "is in MIG mode, which has" if gpu.mig_instances else "reports"

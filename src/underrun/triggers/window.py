@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 MIN_STEPS = 3
 BASELINE_WINDOWS = 20
+STEADY_WINDOWS = 4
+"""A rate that held for this many windows in a row is one that the process can keep up."""
 MAX_SLICES = 7200
 SCALES = (1, 2, 4)
 """Windows looked back over. Stalls that recur slowly need the longer ones to show as a pattern."""
@@ -28,10 +30,15 @@ class Series:
         self.slices: deque[Slice] = deque(maxlen=MAX_SLICES)
         self._windows: deque[float] = deque(maxlen=BASELINE_WINDOWS)
         self._open_window: list[Slice] = []
+        self._latest: deque[float] = deque([0.0], maxlen=STEADY_WINDOWS)
+        self._best_steady = 0.0
 
     @property
     def baseline(self) -> float | None:
-        return statistics.median_high(self._windows) if self._windows else None
+        """The usual rate of late, or the best steady one, so that it does not follow a drift."""
+        if not self._windows:
+            return None
+        return max(statistics.median_high(self._windows), self._best_steady)
 
     def add(self, piece: Slice, for_s: float, normal_share: float, longest_for_s: float) -> None:
         """A window under `normal_share` of the baseline is left out, so that it holds still."""
@@ -41,6 +48,8 @@ class Series:
             self._open_window = []
             if mean(closed) >= normal_share * (self.baseline or 0):
                 self._windows.append(mean(closed))
+            self._latest.append(mean(closed))
+            self._best_steady = max(self._best_steady, min(self._latest))
             needed = window(self.slices, longest_for_s, SCALES[-1])
             while needed and len(self.slices) > len(needed):
                 self.slices.popleft()
