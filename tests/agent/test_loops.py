@@ -16,6 +16,9 @@ from underrun.protocol import STEP_COLUMNS
     [
         ("accumulation", {"data"}),
         ("two_optimizers", {"data"}),
+        ("a_call_for_each_group", {"data"}),
+        ("a_call_for_each_parameter_without_autograd", {"data"}),
+        ("other_parameters_in_each_step", {"data"}),
         ("iterable_dataset", {"data"}),
         ("second_thread", {"data"}),
         ("inference", {"data"}),

@@ -39,6 +39,40 @@ def two_optimizers():
     idle(step + 1)
 
 
+def a_call_for_each_group():
+    """As DeepSpeed's ZeRO stages 1 and 2 do."""
+    optimizer = torch.optim.AdamW([{"params": [weight]} for weight in loop.model.parameters()])
+    groups, source = optimizer.param_groups, loop.batches()
+    for step in loop.steps():
+        loop.model(next(source)).square().mean().backward()
+        for group in groups:
+            optimizer.param_groups = [group]
+            optimizer.step()
+    idle(step + 1)
+
+
+def other_parameters_in_each_step():
+    weights, source = list(loop.model.parameters()), loop.batches()
+    optimizer = torch.optim.SGD(weights)
+    for step in loop.steps():
+        optimizer.param_groups[0]["params"] = [weights[step % len(weights)]]
+        loop.learn(loop.model, optimizer, next(source))
+    idle(step + 1)
+
+
+def a_call_for_each_parameter_without_autograd():
+    """Stage 3 puts each piece into the group in turn."""
+    weights, source = list(loop.model.parameters()), loop.batches()
+    optimizer = torch.optim.SGD(weights)
+    for step in loop.steps():
+        scale = next(source).mean()
+        for weight in weights:
+            weight.grad = torch.full_like(weight, scale)
+            optimizer.param_groups[0]["params"] = [weight]
+            optimizer.step()
+    idle(step + 1)
+
+
 def short_epochs():
     optimizer, steps = torch.optim.SGD(loop.model.parameters(), lr=0.01), loop.steps()
     loader = DataLoader(torch.ones(10, 16), num_workers=1, persistent_workers=True)

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from . import cuda, dynamo
+from . import cuda, dynamo, kineto
 from .core import Agent
 from .failures import guarded
 from .imports import when_imported
 from .patching import After, observe
 
+_MAX_PIECES = 256
+"""So that a job with no autograd, which replaces its parameters, goes on being counted."""
 _HOOK_KEY = -1
 """torch numbers hooks from 0. Taking a number would shift those of the job's own."""
 
@@ -30,7 +32,7 @@ def install(agent: Agent) -> None:
 
 
 def _watch_optimizers(agent: Agent, graphs: _CudaGraphs) -> None:
-    compiling = [""]
+    compiling, pieces = [""], _PiecewiseUpdates()
 
     def note_compilation(code: CodeType, *_: object) -> None:
         compiling[0] = f"{code.co_filename}:{code.co_name}"
@@ -39,13 +41,13 @@ def _watch_optimizers(agent: Agent, graphs: _CudaGraphs) -> None:
         """Whether dynamo has only the end of the optimizer's `step` wrapper left to compile."""
         return "optim/optimizer.py:torch_dynamo_resume_in_wrapper" in compiling[0]
 
-    def stepped(optimizer: int) -> None:
-        if not graphs.takes_the_step():
-            agent.stepped(optimizer)
+    def stepped(optimizer: object) -> None:
+        if not (graphs.takes_the_step() or pieces.continues_an_update(optimizer)):
+            agent.stepped(id(optimizer))
 
     def after_step(optimizer: object, _args: object, _kwargs: object) -> None:
         if not is_dynamo_compiling():
-            guarded(stepped, id(optimizer))
+            guarded(stepped, optimizer)
         elif is_after_a_graph_break():
             # torch's own optimizers break the graph just before here, so a second break changes
             # no graph, and makes this hook run. A step that is compiled whole is left so.
@@ -56,6 +58,32 @@ def _watch_optimizers(agent: Agent, graphs: _CudaGraphs) -> None:
     vars(sys.modules["torch.optim.optimizer"])["_global_optimizer_post_hooks"][_HOOK_KEY] = (
         after_step
     )
+
+
+class _PiecewiseUpdates:
+    """ZeRO calls one optimizer several times in a step, each time with other parameters."""
+
+    def __init__(self) -> None:
+        self._begun_by = (0, 0)
+        """The ids of the optimizer and of its first parameter, at the step's first call."""
+        self._nodes = self._nodes_in_a_step = self._pieces = 0
+
+    def continues_an_update(self, optimizer: object) -> bool:
+        """Whether the parameters are others, and too few autograd nodes came for a forward pass."""
+        first = None
+        for group in vars(optimizer).get("param_groups", ()):
+            if type(parameters := group.get("params")) is list and parameters:
+                first = parameters[0]
+                break
+        nodes, (begun_by, first_then) = kineto.autograd_nodes(), self._begun_by
+        made = nodes - self._nodes
+        has_others = id(optimizer) == begun_by and id(first) != first_then
+        if has_others and 2 * made <= self._nodes_in_a_step and self._pieces < _MAX_PIECES:
+            self._pieces += 1
+            return True
+        self._begun_by = id(optimizer), id(first)
+        self._nodes, self._nodes_in_a_step, self._pieces = nodes, made, 0
+        return False
 
 
 class _CudaGraphs:

@@ -39,6 +39,7 @@ class Watcher:
         self.captures: list[Capture] = []
         """Oldest first. One whose analysis failed still has its evidence."""
         self._monitor, self._say = monitor, say
+        self._have_stepped: set[int] = set()
         self._gap_s = FIRST_TRACE_S
         self._trace_at = 0.0
         monitor.captures.listeners.append(self._on_capture)
@@ -46,12 +47,14 @@ class Watcher:
     def check(self) -> None:
         """Call several times a second."""
         now, registry = time.monotonic(), self._monitor.registry
-        if registry.processes.keys() - self.processes.keys():
-            if not self.processes:
+        self.processes |= registry.processes
+        training = {pid for pid, process in registry.processes.items() if process.progress.steps}
+        if training - self._have_stepped:
+            if not self._have_stepped:
                 self._say("The job has begun to train. Its verdict follows when it ends.")
-            self.processes |= registry.processes
+            self._have_stepped |= training
             self._gap_s, self._trace_at = FIRST_TRACE_S, now + FIRST_TRACE_S
-        if registry.processes and now >= self._trace_at:
+        if training and now >= self._trace_at:
             self._gap_s = min(self._gap_s * GROWTH, LONGEST_GAP_S)
             self._trace_at = now + self._gap_s
             self.capture()
