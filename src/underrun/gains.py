@@ -1,7 +1,13 @@
 """Turns lost time into speedups. Reports need this too, for verdicts that were stored with none."""
 
-from underrun.records.analysis import Analysis, JobAnalysis
+from statistics import fmean
+
+from underrun.records.analysis import Analysis, JobAnalysis, TraceAnalysis, traced
 from underrun.records.causes import Cause, about
+from underrun.records.findings import Finding
+
+_HOSTS_PACE = ("launch", "sync", "host")
+"""The causes among which it is a guess where the profiler's time lay."""
 
 
 def speedup(saved_ratio: float | None) -> float | None:
@@ -9,12 +15,17 @@ def speedup(saved_ratio: float | None) -> float | None:
     return round(1 / (1 - saved_ratio), 2) if saved_ratio and 0 < saved_ratio < 1 else None
 
 
+def most_saved(finding: Finding) -> float:
+    """The largest share of the job's time that mending it could save. 1 where nothing limits it."""
+    return float(finding.measurements.get("most_saved_ratio", finding.ratio))
+
+
 def max_speedup(analysis: Analysis, cause: Cause, rank: int | None) -> float | None:
     """The most that removing a verdict's cause could gain."""
     if not (about(cause).is_fault and about(cause).meaning):  # It takes no share of the time.
         return None
     stalled = [
-        stall.ratio
+        most_saved(stall)
         for process in analysis.ranks
         if process.history and process.history.decides and rank in (None, process.rank)
         for stall in process.history.stalls
@@ -22,9 +33,36 @@ def max_speedup(analysis: Analysis, cause: Cause, rank: int | None) -> float | N
     ]
     if analysis.history_decides and any(stalled):
         return speedup(max(stalled))
-    lost, total = analysis.breakdown_us.get(cause, 0), sum(analysis.breakdown_us.values())
     for lag in analysis.lags if isinstance(analysis, JobAnalysis) else ():
         # The mean over ranks would understate this: the straggler itself never waits.
         if cause == "straggler" and lag.rank == rank:
-            lost, total = lag.late_us, lag.step_us
-    return speedup(lost / total) if total - lost >= 1 else None
+            return speedup(lag.late_us / lag.step_us) if lag.step_us - lag.late_us >= 1 else None
+    return traced_speedup(analysis, cause)
+
+
+def traced_speedup(analysis: Analysis, cause: Cause) -> float | None:
+    """The same by the traces' account."""
+    traces = traced(analysis.ranks) or analysis.ranks
+    lost, total = analysis.breakdown_us.get(cause, 0), sum(analysis.breakdown_us.values())
+    lost += fmean(_doubtful_us(trace, cause) for trace in traces)
+    if total - lost < 1:
+        return None
+    histories = [trace.history for trace in traces if trace.history]
+    queued = min((history.no_core_ratio or 0 for history in histories), default=0)
+    saved = 1 - (1 - lost / total) * (1 - queued)
+    if all(trace.gpu for trace in traces):
+        saved = min(saved, 1 - analysis.breakdown_us.get("compute", 0) / total)
+    elif all(trace.host_only for trace in traces):  # The GPU's work remains, unseen as it is.
+        saved = min(saved, max((history.most_idle_ratio for history in histories), default=1))
+    return speedup(saved)
+
+
+def _doubtful_us(trace: TraceAnalysis, cause: Cause) -> float:
+    """Of the time taken from a cause as the profiler's, what may have been another part's."""
+    if cause not in _HOSTS_PACE:
+        return 0.0
+    taken_us = trace.profiler_us.get(cause, 0)
+    if trace.gpu:
+        others = (part for part in _HOSTS_PACE if part != cause)
+        return min(taken_us, sum(trace.breakdown_us.get(part, 0) for part in others))
+    return taken_us if taken_us < trace.breakdown_us.get("compute", 0) else 0.0

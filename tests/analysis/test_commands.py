@@ -78,6 +78,18 @@ def test_kernels_left_from_before_the_first_step_are_not_counted_in_a_step(recor
     assert kernels_us == pytest.approx(analysis.step_us, rel=0.02)
 
 
+def test_ops_outside_inferred_steps_are_not_counted_in_a_step():
+    simulated = Job()
+    for _ in range(3):
+        simulated.sleep(1000, "aten::embedding", "cpu_op")
+        simulated.kernel(100)
+        with simulated.inside("Optimizer.step#SGD.step"):
+            simulated.kernel(100)
+    analysis = simulated.analyze()
+    ops = {op.name: op.before_us for op in compare(analysis, analysis).ops}
+    assert (analysis.step_count, ops["aten::embedding"]) == (2, pytest.approx(1000))
+
+
 def test_a_kernel_that_only_slips_out_of_the_top_is_not_the_largest_change():
     def kernels(first_us, last_us):
         simulated = Job()

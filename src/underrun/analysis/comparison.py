@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from underrun.analysis.attribution.history import COLUMNS
 from underrun.analysis.decide.job import mean
 from underrun.analysis.figures.totals import TOP
 from underrun.analysis.phrases import percent, sentences, took
@@ -21,6 +22,10 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
     (old, old_ops, old_kernels), (new, new_ops, new_kernels) = (
         map(mean, zip(*(_times(rank, per_step) for rank in side), strict=True)) for side in sides
     )
+    # The profiler slows each job by another amount, and a few steps miss what comes and goes.
+    untraced = per_step and all(r.history and r.history.window_steps for s in sides for r in s)
+    if untraced:
+        old, new = (mean(map(_untraced_step, side)) for side in sides)
     before_us, after_us = round(sum(old.values()), 3), round(sum(new.values()), 3)
     # A part that one side lacks took no time there, while an op may only have left the top.
     parts = _changes(dict.fromkeys(new, 0.0) | old, dict.fromkeys(old, 0.0) | new)
@@ -41,7 +46,8 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
         parts=parts,
         ops=_changes(old_ops, new_ops),
         kernels=_changes(old_kernels, new_kernels),
-        warnings=tuple(_warnings(sides, per_step)),
+        warnings=tuple(_warnings(sides, per_step, untraced)),
+        source="history" if untraced else "trace",
     )
 
 
@@ -52,11 +58,25 @@ def _times(rank: TraceAnalysis, per_step: bool) -> tuple[dict[str, float], ...]:
     steps = repeats = float(rank.step_count if per_step else 1)
     if per_step and parts.get("compute") and len(rank.steps) == rank.step_count:
         # How many steps' worth of computing the window holds: it may hold more than whole steps.
-        repeats = rank.breakdown_us["compute"] / parts["compute"]
+        compute_us = rank.breakdown_us["compute"] + rank.profiler_us.get("compute", 0)
+        repeats = compute_us / parts["compute"]
     # The host's ops keep to its steps, while the GPU may still be busy with an earlier one.
-    ops = {op.name: op.time_us / (steps if rank.gpu else repeats) for op in rank.top_ops}
+    steps = (per_step and rank.steps_of_ops) or (steps if rank.gpu else repeats)
+    ops = {op.name: op.time_us / steps for op in rank.top_ops}
     kernels = {k.name: k.time_us / repeats for k in rank.gpu.top_kernels} if rank.gpu else {}
     return parts, ops, kernels
+
+
+def _untraced_step(rank: TraceAnalysis) -> dict[str, float]:
+    """The parts of the history's step: its stalls, and the rest as the trace divides it."""
+    assert rank.history
+    stalls = {stall.cause: stall.ratio for stall in rank.history.stalls}
+    rest = {p: us for p, us in rank.breakdown_us.items() if us and p not in (*stalls, *COLUMNS)}
+    rest = rest or {"compute": 1.0}
+    scale = max(1 - sum(stalls.values()), 0) / sum(rest.values())
+    shares = {part: us * scale for part, us in rest.items()} | stalls
+    step_us = (rank.history.pace_us or rank.history.step_us) / sum(shares.values())
+    return {part: share * step_us for part, share in shares.items()}
 
 
 def _changes(before: Mapping[str, float], after: Mapping[str, float]) -> tuple[Change, ...]:
@@ -89,11 +109,15 @@ def _largest(part: Change, before_us: float) -> str | None:
     return f"The largest change is in {part.name}, from {took(old)} to {took(new)}."
 
 
-def _warnings(sides: Sequence[Sequence[TraceAnalysis]], per_step: bool) -> Iterator[str]:
+def _warnings(
+    sides: Sequence[Sequence[TraceAnalysis]], per_step: bool, untraced: bool
+) -> Iterator[str]:
     for label, side in zip(("Before", "After"), sides, strict=True):
         yield from dict.fromkeys(f"{label}: {text}" for rank in side for text in rank.warnings)
     if not per_step:
         yield "Steps are not marked on both sides: the windows may hold unequal work."
+    if not untraced and any(rank.history for side in sides for rank in side):
+        yield "Not both sides have a history, so these are traced steps, which the profiler slows."
     old, new = (side[0].gpu and (side[0].gpu.name or "a GPU") for side in sides)
-    if old != new:
+    if old != new and not any(side[0].host_only for side in sides):
         yield f"The first ran on {old or 'no GPU'}, and the second on {new or 'no GPU'}."

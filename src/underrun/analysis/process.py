@@ -9,15 +9,17 @@ from msgspec.structs import replace
 
 from underrun import gains
 from underrun.analysis import wording
-from underrun.analysis.attribution.history import HistoryAccount
+from underrun.analysis.attribution import corrections
+from underrun.analysis.attribution.history import HistoryAccount, most_idle
 from underrun.analysis.attribution.trace import attribute_time, findings
 from underrun.analysis.decide.process import decide
 from underrun.analysis.decide.ranking import with_fixes
-from underrun.analysis.events import Trace
+from underrun.analysis.events import Kind, Trace
 from underrun.analysis.evidence.history import RecordingView
-from underrun.analysis.evidence.steps import find_steps
+from underrun.analysis.evidence.steps import Steps, find_steps
 from underrun.analysis.evidence.trace import PAUSE_US, TraceView
 from underrun.analysis.figures import chart, timeline, totals
+from underrun.analysis.intervals import count_within
 from underrun.analysis.phrases import percent, took
 from underrun.analysis.rules import inconclusive
 from underrun.records.analysis import TraceAnalysis
@@ -59,6 +61,7 @@ def measure(raw: Trace, file: str, max_spans: int) -> tuple[TraceAnalysis, list[
         timeline=timeline.draw(trace, account, max_spans),
         host_only=trace.host_only,
         cut_short=raw.cut_short,
+        steps_of_ops=_steps_of_ops(trace, steps),
     )
     return analysis, list(inconclusive.flaws(trace))
 
@@ -70,7 +73,13 @@ def judge(
     if not windows:
         decision = decide(analysis, flaws)
     else:
-        account = max(map(HistoryAccount, reversed(windows)), key=HistoryAccount.clarity)
+        work_s = analysis.in_a_step_us("compute") / 1e6 if analysis.gpu else None
+        accounts = (HistoryAccount(window, work_s) for window in reversed(windows))
+        account = max(accounts, key=HistoryAccount.clarity)
+        # The traced steps are most like the latest ones.
+        latest = account if account.history is windows[0] else HistoryAccount(windows[0], work_s)
+        analysis = corrections.without_profiler(analysis, latest)
+        analysis = corrections.without_hidden_pauses(analysis, latest)
         history, located = account.history, tuple(map(account.add_locations, analysis.findings))
         on_a_gpu = analysis.host_only or bool(history.process.gpus) or history.uses_cuda
         analysis = replace(analysis, findings=located, host_only=on_a_gpu and not analysis.gpu)
@@ -90,16 +99,26 @@ def judge(
             hang=convert(hang, Hang) if decision.main.cause == "hang" else None,
             threads=() if analysis.step_count else chart.threads(history),
             chart=chart.draw(history, spent),
+            pace_us=round(1e6 * account.pace_s, 3) if history.steps else None,
+            utilization_ratio=history.utilization and round(history.utilization, 4),
+            no_core_ratio=account.no_core_ratio and round(account.no_core_ratio, 4),
+            most_idle_ratio=round(most_idle(history, history.utilization), 4),
         )
         analysis = replace(analysis, history=record)
     bound = gains.max_speedup(analysis, decision.main.cause, None)
     verdict = replace(wording.process_verdict(decision, analysis), max_speedup=bound)
-    worded = _worded(analysis.findings, analysis.window_us)
+    worded = _worded(analysis.findings, analysis)
     return replace(analysis, verdict=verdict, findings=worded)
 
 
-def _worded(found: Sequence[Finding], window_us: float = 0.0) -> tuple[Finding, ...]:
-    return tuple(wording.worded(with_fixes(finding, window_us)) for finding in found)
+def _worded(found: Sequence[Finding], trace: TraceAnalysis | None = None) -> tuple[Finding, ...]:
+    return tuple(wording.worded(with_fixes(finding, trace)) for finding in found)
+
+
+def _steps_of_ops(trace: TraceView, steps: Steps) -> float | None:
+    ops = trace.all_host.start[trace.all_host.is_kind(Kind.OP, Kind.CALL)]
+    inside = int(count_within(ops, steps.host_start, steps.host_end).sum())
+    return round(len(steps) * len(ops) / inside, 3) if inside else None
 
 
 def _warnings(trace: TraceView) -> Iterator[str]:

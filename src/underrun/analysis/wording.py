@@ -42,6 +42,9 @@ def process_verdict(decision: Decision, trace: TraceAnalysis) -> Verdict:
         and f"The {counted(m['missed_by_steps'], 'traced step')} did not show it.",
         _lesser(main, decision.lesser),
         main.source == "trace" and _basis(trace),
+        main.source == "trace"
+        and trace.profiler_step_us >= ranking.LESSER_SHARE * (trace.step_us or 1)
+        and f"This leaves out the {took(trace.profiler_step_us)} a step that the profiler added.",
         "left_out" in m
         and f"The trace also caught a {m['left_out']} stall, which is left out: those took under "
         f"{percent(ranking.LESSER_SHARE)} of the last {duration(m['window_s'])}.",

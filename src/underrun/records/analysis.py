@@ -141,6 +141,7 @@ class TraceAnalysis(Record, frozen=True, tag_field="kind", tag="trace"):
     verdict: Verdict
     warnings: tuple[str, ...]
     window_us: float
+    """The traced time, less `profiler_us`."""
     breakdown_us: dict[Part, float]
     """`compute`, then the causes, largest first. Adds up to `window_us`."""
     gpu: Gpu | None
@@ -167,6 +168,22 @@ class TraceAnalysis(Record, frozen=True, tag_field="kind", tag="trace"):
     """The process uses a GPU, and the trace does not show it."""
     cut_short: bool = False
     """The file ends before the trace's last event."""
+    profiler_us: dict[Part, float] = {}
+    """What the profiler added, by the part that it was taken out of. Only a history shows this.
+    The steps, the timeline and the other figures are as traced, and still hold it."""
+    profiler_step_us: float = 0.0
+    """The same in a step: this much of `step_us`."""
+    steps_of_ops: float | None = None
+    """How many steps' worth `top_ops` holds: a trace may have ops outside its whole steps."""
+
+    @property
+    def traced_us(self) -> float:
+        """The length of the timeline."""
+        return self.window_us + sum(self.profiler_us.values())
+
+    def in_a_step_us(self, part: Part) -> float:
+        """The mean over `steps`."""
+        return sum(step.breakdown_us.get(part, 0) for step in self.steps) / (len(self.steps) or 1)
 
     @property
     def ranks(self) -> tuple["TraceAnalysis", ...]:
@@ -238,6 +255,8 @@ class Comparison(Record, frozen=True):
     ops: tuple[Change, ...]
     kernels: tuple[Change, ...]
     warnings: tuple[str, ...] = ()
+    source: Literal["trace", "history"] = "trace"
+    """Of `before_us`, `after_us` and `parts`. A history's steps ran without the profiler."""
 
 
 def without_timelines(analysis: Analysis) -> Analysis:

@@ -70,6 +70,15 @@ class History(Record, frozen=True):
     threads: tuple[ThreadStack, ...] = ()
     """Kept when there is no trace."""
     chart: Chart | None = None
+    pace_us: float | None = None
+    """What a step takes without the profiler: `step_us`, less stalls that happened once, and with
+    work that was still queued on the GPU."""
+    utilization_ratio: float | None = None
+    """Of the process's GPUs, over the window."""
+    no_core_ratio: float | None = None
+    """How much of the window its main thread waited for a core, if the job is short of CPU."""
+    most_idle_ratio: float = 1.0
+    """The most of the time that its GPUs can have been waiting for the host."""
 
     @property
     def step_us(self) -> float:

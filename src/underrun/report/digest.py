@@ -3,10 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import count
+from statistics import fmean
 from typing import NamedTuple
 
 from underrun import gains, text
-from underrun.records.analysis import Analysis, Gpu, JobAnalysis, Part, RankLag, TraceAnalysis
+from underrun.records.analysis import (
+    Analysis,
+    Gpu,
+    JobAnalysis,
+    Part,
+    RankLag,
+    TraceAnalysis,
+    traced,
+)
 from underrun.records.captures import Verdict
 from underrun.report.wording import metric, percent, rank_list, time
 
@@ -52,6 +61,16 @@ def basis(analysis: Analysis) -> str | None:
     if any(trace.gpu for trace in analysis.ranks):
         return None
     return _HOST_ONLY if any(trace.host_only for trace in analysis.ranks) else _CPU_ONLY
+
+
+def profiler_note(analysis: Analysis) -> str | None:
+    """What the breakdown leaves out. Of several ranks it is the mean, as the breakdown is."""
+    traces = traced(analysis.ranks)
+    if not any(trace.profiler_us for trace in traces):
+        return None
+    added_us = fmean(trace.traced_us - trace.window_us for trace in traces)
+    share = percent(added_us / fmean(trace.traced_us for trace in traces))
+    return f"Left out: {time(added_us)} that the profiler added, {share} of the traced time."
 
 
 def scope(analysis: Analysis) -> str:
@@ -113,7 +132,9 @@ def figures(trace: TraceAnalysis) -> Iterator[Figure]:
     """The first-look figures. One that the trace cannot give is left out."""
     if trace.step_us is not None:
         steps = text.counted(trace.step_count, "step")
-        yield Figure("Step time", time(trace.step_us), f"mean of {steps}")
+        own = f"; {time(trace.step_us - trace.profiler_step_us)} without the profiler"
+        note = f"mean of {steps}{own if trace.profiler_step_us else ''}"
+        yield Figure("Step time", time(trace.step_us), note)
     if trace.gpu:
         yield from _gpu_figures(trace.gpu, trace.window_us)
     if flops := trace.flops:

@@ -55,6 +55,9 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
     before = f"{time(comparison.before_us)} per {comparison.per}, {comparison.before.cause}"
     after = f"{time(comparison.after_us)} per {comparison.per}, {comparison.after.cause}"
     _print_fields([("Before", before), ("After", after)], console)
+    if comparison.source == "history":
+        note = "Steps are timed without the profiler. Ops and kernels are as traced."
+        _print(Text(note, "dim"), console)
     for title, changes in (
         (f"Time per {comparison.per}", comparison.parts),
         ("Host ops, self time", comparison.ops[:TOP_ROWS]),
@@ -112,8 +115,8 @@ def _print_breakdown(analysis: Analysis, console: Console) -> None:
     whose = "training thread's" if basis else "GPU's"
     _print_heading(f"Where the {whose} time went ({digest.scope(analysis)})", console)
     _print_shares(shares, analysis.verdict.cause, console)
-    if basis:
-        _print(Text(basis, "dim"), console)
+    for note in filter(None, (digest.profiler_note(analysis), basis)):
+        _print(Text(note, "dim"), console)
 
 
 def _print_shares(shares: Sequence[digest.Share], blamed: str, console: Console) -> None:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from underrun.analysis.attribution.trace import MENTION_SHARE
 from underrun.analysis.evidence import lines
-from underrun.analysis.evidence.history import RecordingView
-from underrun.analysis.intervals import Floats, Ints
+from underrun.analysis.evidence.history import RecordingView, hits
+from underrun.analysis.intervals import Floats
 from underrun.analysis.rules import REMARKS, RULES, cpu_shortage
 from underrun.analysis.rules.base import MAIN_SHARE, found, with_measurements
 from underrun.records.causes import CAUSES, Cause
@@ -19,7 +19,6 @@ COLUMNS = {cause: rule.column for cause, rule in RULES.items() if rule.column}
 """The causes that the agent times, with their columns."""
 # A cause explains a slowdown if it is this much of the time that was added.
 _SLOWDOWN_SHARE = 1 / 3
-_HIT_SHARE = 0.25
 _MOST_ONE_OFFS = 4
 _STEADY_SHARE = 0.8
 
@@ -27,8 +26,11 @@ _STEADY_SHARE = 0.8
 class HistoryAccount:
     """What held up the steps of one window, and all else that the history says to a verdict."""
 
-    def __init__(self, history: RecordingView) -> None:
-        self.history = history
+    def __init__(self, history: RecordingView, work_s: float | None = None) -> None:
+        """`work_s` is what the GPU computed in a traced step."""
+        self.history, self.work_s = history, work_s
+        self.busy = _busy(history, work_s)
+        """How much of the steps' time the job kept its GPU busy, if it has one."""
         self.spent = dict(history.spent)
         """In each step, by cause. With the time that samples charge to a line."""
         self.measured_stalls = self._find_stalls() if history.steps else ()
@@ -43,14 +45,53 @@ class HistoryAccount:
             if slow.spent[history.window].sum() >= timed[history.window].sum():
                 blamed[cause] = _at_a_line(history, slow, "code" if cause == "host" else None)
         for cause, all_times in self.spent.items():
-            # In a trigger's window, even one stall is what set it off.
-            times = all_times if history.context.window_s else _recurring(history, all_times)
-            if (ratio := _ratio(history, cause, times)) >= MENTION_SHARE:
+            times = _lasting(history, all_times)
+            share = float(times[history.window].sum()) / history.window_s
+            if (ratio := min(share, self._most_lost(cause, times))) >= MENTION_SHARE:
                 finding = blamed.get(cause) or RULES[cause].measure_history(history)
                 added_s = _added_s(history, times, ratio)
                 finding = with_measurements(finding, grew=added_s > 0, **_pattern(history, times))
+                saved = self._most_saved(cause, times, ratio, added_s > 0)
+                finding = with_measurements(finding, most_saved_ratio=saved)
                 ranked.append((-added_s, -ratio, _charged(history, finding, cause, ratio)))
         return tuple(finding for *_, finding in sorted(ranked, key=lambda item: item[:2]))
+
+    def _most_lost(self, cause: Cause, times: Floats) -> float:
+        """The GPU works through its queue while the host is away, and only idle time is lost."""
+        history, idle = self.history, 1 - (self.busy or 0)
+        if cause == "host" or not history.usual_s:
+            return idle
+        added_s = float(times[history.window].mean() - times[history.before].mean())
+        return max(idle, min(added_s / history.step_s, _slowed(history)))
+
+    def _most_saved(self, cause: Cause, times: Floats, ratio: float, grew: bool) -> float:
+        """A window may cut a stall's cycle, and samples find only a part of a line's time."""
+        history = self.history
+        own, duration = times[history.window], history.duration[history.window]
+        cycles = _whole_cycles(own)
+        saved = max(ratio, float(own[cycles].sum() / duration[cycles].sum()))
+        if grew and (cause == "host" or self.no_core_ratio):
+            saved = max(saved, _slowed(history))
+        # Time without a core stretches the rest of the step too.
+        saved = 1 - (1 - saved) * (1 - (self.no_core_ratio or 0))
+        return min(saved, most_idle(history, self.busy))
+
+    @cached_property
+    def no_core_ratio(self) -> float | None:
+        return cpu_shortage.no_core_ratio(self.history)
+
+    @cached_property
+    def pace_s(self) -> float:
+        """What a step takes without the profiler. The window must have steps."""
+        history = self.history
+        once = sum(times - _lasting(history, times) for times in history.spent.values())
+        steps = np.maximum(history.duration - once, history.other)[history.window]
+        steps = np.sort(steps[_whole_cycles((steps - np.median(steps)).clip(min=0))])
+        # A host that has run ahead has counted steps whose work was still queued. Most of its
+        # time goes to the steps in which it keeps to the GPU's pace.
+        held_s = steps[np.searchsorted(steps.cumsum(), steps.sum() / 2)]
+        least_s = min(held_s, self.work_s) if self.work_s else np.median(steps)
+        return float(max(steps.mean(), least_s if history.uses_cuda else 0)) or history.step_s
 
     def clarity(self) -> tuple[bool, float]:
         """Sorts windows by how far their main stall stands out."""
@@ -60,10 +101,20 @@ class HistoryAccount:
     @cached_property
     def stalls(self) -> tuple[Finding, ...]:
         """Waiting for a core stretches every line and stall, so it comes before them."""
+        ratio = cpu_shortage.slowdown_ratio(self.history)
+        return self.short_of_cpu(ratio, grew=True) or self.measured_stalls
+
+    def short_of_cpu(self, ratio: float | None, grew: bool) -> tuple[Finding, ...]:
+        """The stalls, with that share of waiting for a core first and in place of host code."""
+        history = self.history
         shortage = next((r for r in self.remarks if r.variant == "cpu_shortage"), None)
-        if not (shortage and (ratio := cpu_shortage.slowdown_ratio(self.history))):
-            return self.measured_stalls
-        waiting = _charged(self.history, with_measurements(shortage, grew=True), "host", ratio)
+        if not (shortage and ratio):
+            return ()
+        # The thread also waits, running, for its pool's threads that have no core. Only a faster
+        # past or the GPU's work limits what cores would gain.
+        saved = max(ratio, _slowed(history)) if grew else most_idle(history, self.busy)
+        shortage = with_measurements(shortage, grew=grew, most_saved_ratio=saved)
+        waiting = _charged(history, shortage, "host", ratio)
         return waiting, *(stall for stall in self.measured_stalls if stall.cause != "host")
 
     @cached_property
@@ -86,6 +137,7 @@ class HistoryAccount:
             window_steps=history.steps,
             traced_steps=history.traced_steps,
             utilization_ratio=history.utilization,
+            evaluation_ratio=history.evaluation_ratio or None,
             uses_cuda=history.uses_cuda,
             has_workers=history.has_workers,
             **_pace(history),
@@ -143,34 +195,48 @@ def _added_s(history: RecordingView, times: Floats, ratio: float) -> float:
     return added_s if added_s >= _SLOWDOWN_SHARE * (history.step_s - history.usual_s) else 0.0
 
 
-def _ratio(history: RecordingView, cause: Cause, times: Floats) -> float:
-    ratio = float(times[history.window].sum()) / history.window_s
-    # The GPU works through its queue while the host is away, and only idle time is lost.
-    busy = history.utilization if history.uses_cuda else None
-    if busy is not None and (cause == "host" or not history.usual_s):
-        return min(ratio, 1 - busy)
-    return ratio
+def _busy(history: RecordingView, work_s: float | None) -> float | None:
+    if not (history.uses_cuda and history.steps):
+        return None
+    if history.utilization is None:  # As under MIG.
+        return min(work_s / history.step_s, 1) if work_s else None
+    # Evaluation is in no step, and the GPU may have been idle all through it.
+    most = history.utilization / max(1 - history.evaluation_ratio, MENTION_SHARE)
+    return min(most, max(history.utilization, (work_s or 0) / history.step_s), 1)
 
 
-def _hits(history: RecordingView, times: Floats) -> Ints:
-    """The steps of the window that hold most of a cause's time, without the noise of the rest."""
-    own = times * history.window
-    typical_s = (own**2).sum() / (own.sum() or 1)  # The stall that the average second is lost in.
-    return np.flatnonzero((own > 0) & (own >= _HIT_SHARE * typical_s))
+def _slowed(history: RecordingView) -> float:
+    """The share of a step that is new."""
+    return 1 - history.usual_s / history.step_s if history.usual_s else 0.0
 
 
-def _recurring(history: RecordingView, times: Floats) -> Floats:
+def most_idle(history: RecordingView, busy: float | None) -> float:
+    """A GPU that waits for a peer looks busy, so what was added to the steps counts in any case."""
+    return max(1 - (busy or 0), _slowed(history))
+
+
+def _whole_cycles(times: Floats) -> slice:
+    """From after the first stall to the last, if they recur all through. Else all the steps."""
+    hit = hits(times)
+    if len(hit) < 2 or max(hit[0], len(times) - hit[-1]) > np.diff(hit).max():
+        return slice(None)
+    return slice(hit[0] + 1, hit[-1] + 1)
+
+
+def _lasting(history: RecordingView, times: Floats) -> Floats:
     """Less what happened once or is over, like the compiling at a job's start."""
+    if history.context.window_s:  # In a trigger's window, even one stall is what set it off.
+        return times
     times, last = times.copy(), np.flatnonzero(history.window)[-1]
     for _ in range(_MOST_ONE_OFFS):
-        hits = _hits(history, times)
-        if len(hits) > 1 and last - hits[-1] <= 2 * np.diff(hits).max():
+        hit = hits(times * history.window)
+        if len(hit) > 1 and last - hit[-1] <= 2 * np.diff(hit).max():
             return times
-        times[hits] = 0
+        times[hit] = 0
     return np.zeros_like(times)
 
 
 def _pattern(history: RecordingView, times: Floats) -> dict[str, Any]:
-    hits, own = _hits(history, times), times[history.window]
-    every = np.median(np.diff(hits)) if len(hits) > 1 else None
-    return {"stalls": len(hits), "every_steps": every, "longest_s": own.max(), "mean_s": own.mean()}
+    own = times[history.window]
+    every = np.median(np.diff(hit)) if len(hit := hits(own)) > 1 else None
+    return {"stalls": len(hit), "every_steps": every, "longest_s": own.max(), "mean_s": own.mean()}

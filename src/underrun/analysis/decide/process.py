@@ -13,8 +13,8 @@ from underrun.analysis.attribution.history import HistoryAccount
 from underrun.analysis.decide import ranking
 from underrun.analysis.decide.ranking import LESSER_SHARE, with_fixes
 from underrun.analysis.evidence import stacks
-from underrun.analysis.evidence.history import BUSY
-from underrun.analysis.rules import healthy, small_batch
+from underrun.analysis.evidence.history import BUSY, SLOWER
+from underrun.analysis.rules import cpu_shortage, healthy, small_batch
 from underrun.analysis.rules.base import MAIN_SHARE, with_measurements
 from underrun.records.analysis import TraceAnalysis
 from underrun.records.causes import Cause, about
@@ -24,6 +24,8 @@ from underrun.records.findings import Finding
 _LIKE_HOST_CODE = ("sync", "copy", "launch", "communication", "warmup", "input")
 # A cause is rare with less of the time than `LESSER_SHARE`, over this many times the traced steps.
 _RARE_STEPS = 10
+# Below this utilization, the GPU idles for a main cause's share more than a healthy trace may.
+_LEAST_HEALTHY = 1 - ranking.TOTAL_SHARE - MAIN_SHARE
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,10 @@ def decide(
     else:
         chosen = _without_stall(main.cause, trace, account, rare)
         others = tuple(f for f in others if chosen is None or f.cause != main.cause)
+    if overruled := _against_utilization(chosen or main, trace, account):
+        chosen, others = overruled, ()
+    elif short := _short_of_cpu(chosen or main, account):
+        chosen, others, stalls = short[0], short, short
     main = chosen or main
     remarks = tuple(remark for remark in account.remarks if _is_relevant(remark, main, account))
     return Decision(main, others, chosen is not None, stalls, remarks)
@@ -151,9 +157,38 @@ def _without_gpu_trace(trace: TraceAnalysis, account: HistoryAccount) -> Finding
     return with_measurements(finding, on_gpu=trace.host_only)
 
 
+def _against_utilization(
+    main: Finding, trace: TraceAnalysis, account: HistoryAccount
+) -> Finding | None:
+    """What to say in place of a verdict that the GPU's utilization contradicts."""
+    history = account.history
+    if history.utilization is None or not history.steps:
+        return None
+    if main.cause == "healthy" and history.utilization < _LEAST_HEALTHY:
+        return account.without_stall("inconclusive", "gpu_idle")
+    waits = main.source == "trace" and main.cause in ("launch", "sync", "host")
+    alone = history.uses_cuda and (trace.world_size or 1) == 1  # A peer may share the GPU.
+    if not (waits and alone and history.utilization > 1 - MAIN_SHARE):
+        return None
+    # NVML does not see the gaps between queued kernels. Other gaps it does, if every step has them.
+    typical = 1 / SLOWER < (trace.step_us or 0) / 1e6 / account.pace_s < SLOWER
+    unseen = main.variant != "queued" and main.ratio > 1 - history.utilization + MAIN_SHARE
+    cause = "inconclusive" if typical and unseen else "healthy"
+    finding = account.without_stall(cause, "gpu_busy")
+    return with_measurements(finding, on_gpu=True, apparent_cause=main.cause)
+
+
+def _short_of_cpu(main: Finding, account: HistoryAccount) -> tuple[Finding, ...]:
+    """The stalls, if the gaps of a host that was always slow are its wait for a core."""
+    if main.cause not in ("host", "launch") or main.measurements.get("grew"):
+        return ()
+    return account.short_of_cpu(cpu_shortage.steady_ratio(account.history), grew=False)
+
+
 def _is_relevant(remark: Finding, main: Finding, account: HistoryAccount) -> bool:
     if remark.variant == "cpu_shortage":
         # Where the training thread waits for workers, what counts is whether they have cores.
         starved = main.cause == "input" and account.history.has_workers
         return not starved and main.variant != remark.variant
-    return remark.variant != "small_batch" or main.cause in small_batch.HELPS
+    helps = main.cause in small_batch.HELPS and main.variant != "gpu_idle"
+    return remark.variant != "small_batch" or helps

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 from underrun import gains
 from underrun.analysis.fixes import applicable
 from underrun.analysis.rules.base import MAIN_SHARE
-from underrun.records.analysis import Part
+from underrun.records.analysis import Part, TraceAnalysis
 from underrun.records.causes import Cause, about
 from underrun.records.findings import Finding, Fix
 
 LESSER_SHARE = 0.05
 """A cause with less of the time than this is not named beside the main one."""
-_TOTAL_SHARE = 0.25
+TOTAL_SHARE = 0.25
 """With no main cause, a job is unhealthy if all causes together take this much."""
 # Profiling slows the host and so widens the gaps between launches. Beside the causes that it leaves
 # as they are, those gaps count for less. It widens syncs and waits for peers too.
@@ -27,7 +27,7 @@ def main_cause(breakdown_us: Mapping[Part, float]) -> Cause:
         return "inconclusive"
     lost = {part: us / window_us for part, us in breakdown_us.items() if part != "compute"}
     weights = {part: _LAUNCH_WEIGHT * s if part == "launch" else s for part, s in lost.items()}
-    if max(weights.values(), default=0) < MAIN_SHARE and sum(lost.values()) < _TOTAL_SHARE:
+    if max(weights.values(), default=0) < MAIN_SHARE and sum(lost.values()) < TOTAL_SHARE:
         return "healthy"
     worst = max(lost, key=lost.__getitem__)
     if worst != "launch":
@@ -35,7 +35,7 @@ def main_cause(breakdown_us: Mapping[Part, float]) -> Cause:
     return max((part for part in lost if part not in _ALSO_WIDENED), key=weights.__getitem__)
 
 
-def with_fixes(finding: Finding, window_us: float = 0.0) -> Finding:
+def with_fixes(finding: Finding, trace: TraceAnalysis | None = None) -> Finding:
     """With the fixes that apply to it, and with its time turned into speedups."""
     # A trace's shares are of steps that the profiler has slowed, so they promise nothing.
     trusted, location = finding.source != "trace", str(finding.site) if finding.site else None
@@ -43,8 +43,9 @@ def with_fixes(finding: Finding, window_us: float = 0.0) -> Finding:
         Fix(name, speedup=gains.speedup(saved) if trusted else None, location=location)
         for name, saved in applicable(finding)
     ]
-    lost = finding.time_us / window_us if window_us else finding.ratio  # Which is rounded.
-    bound = gains.speedup(lost) if about(finding.cause).is_fault else None
+    own = gains.speedup(gains.most_saved(finding))
+    bound = gains.traced_speedup(trace, finding.cause) if trace else own
+    bound = bound if about(finding.cause).is_fault else None
     fixes.sort(key=lambda fix: -(fix.speedup or 0))
     return replace(finding, fixes=tuple(fixes), max_speedup=bound, location=location)
 

@@ -1,19 +1,20 @@
 """One process's steps and samples, split into the window to explain and the time before it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from underrun.analysis.evidence import files, stacks
 from underrun.analysis.evidence.stacks import Activity, Stack
-from underrun.analysis.intervals import Floats, Mask
+from underrun.analysis.intervals import Floats, Intervals, Ints, Mask
 from underrun.records.captures import Capture, CapturedProcess
 from underrun.records.causes import Cause
 from underrun.records.findings import Site
-from underrun.records.recording import Loader, NodeContext, Recording
+from underrun.records.recording import GpuPoint, Loader, NodeContext, Recording
 from underrun.records.samples import ProcessUsage
 
 Reading = Callable[[ProcessUsage], float | None]
@@ -23,6 +24,12 @@ SLOWER = 1.25
 _CHUNKS_IN_A_WINDOW = 4
 _SHORTEST_STEP_S = 1e-9
 _MOST_LOADERS = 64
+_HIT_SHARE = 0.25
+_PAUSED_SHARE = 0.05
+# Slower steps are more than a blip once they have taken this much of the window.
+_LASTING_SHARE = 0.15
+# A host fills the GPU's queue sooner than this, so steps that are quick for longer are a pace.
+_RUN_AHEAD_S = 1.0
 BUSY = 0.8
 """Utilization from which a GPU counts as busy."""
 
@@ -74,11 +81,15 @@ class RecordingView:
         from_its_end_s = np.cumsum((self.duration * earlier)[::-1])[::-1] - self.duration
         # The step that was under way at the trigger joins it.
         self.window: Mask = (self.began_s < self.trigger_s) & (from_its_end_s < span_s)
+        lead = np.flatnonzero(self.window)[: _onset(self.duration[self.window])]
+        self.window[lead] = False
         self.window_s, self.steps = float(self.duration[self.window].sum()), int(self.window.sum())
         self.step_s = self.window_s / (self.steps or 1)
         self.start_s = float(next(iter(self.began_s[self.window]), self.trigger_s - span_s))
         self.before = self._at_the_usual_pace(earlier & ~self.window)
         """Steps from before the job slowed down. There are none if it did not."""
+        if not self.before.any() and self.duration[lead].sum() >= _RUN_AHEAD_S:
+            self.before[lead] = True
         self.usual_s = float(self.duration[self.before].mean()) if self.before.any() else None
 
         self.has_workers = any(loader.workers for loader in recording.loaders)
@@ -87,13 +98,15 @@ class RecordingView:
         self.points = context.process_history.get(process.pid, ())
         self.uses_cuda = any(point.gpu_allocated_bytes for point in self.points)
         """Its training thread then runs ahead of the work, and any line may wait for the GPU."""
-        points = (point for uuid in process.gpus for point in context.gpu_history.get(uuid, ()))
-        self.gpu_points = [point for point in points if point.at <= capture.created_at]
+        series = [context.gpu_history.get(uuid, ()) for uuid in process.gpus]
+        self.gpu_points = [p for points in series for p in points if p.at <= capture.created_at]
         """Of its GPUs, up to the trigger. A MIG instance has none."""
-        ratios = [point.utilization_ratio for point in self.gpu_points if self.in_window(point.at)]
-        known = [ratio for ratio in ratios if ratio is not None]
+        known = [ratio for points in series for ratio in self._utilization_in_steps(points)]
         self.utilization = sum(known) / len(known) if known else None
         """The mean over the window."""
+        evaluation_s = float(self.column("evaluation")[self.window].sum())
+        self.evaluation_ratio = evaluation_s / (evaluation_s + self.window_s or 1)
+        """Of the time that the window spans. It is in no step, but it is in `utilization`."""
 
     def column(self, name: str) -> Floats:
         """Time in a column that the agent lacks is a part of `other`."""
@@ -150,6 +163,17 @@ class RecordingView:
     def in_window(self, at: float) -> bool:
         return at - self.epoch_s >= self.start_s
 
+    def _utilization_in_steps(self, points: Sequence[GpuPoint]) -> Iterator[float]:
+        """A reading is the mean since the one before, so it may reach back before the window, or
+        into the pause of an earlier capture."""
+        paused = Intervals.of(self.ended_s[:-1], self.began_s[1:])
+        at_s = np.array([point.at for point in points]) - self.epoch_s
+        unpaused = paused.within(at_s[:-1], at_s[1:]) <= _PAUSED_SHARE * np.diff(at_s)
+        for (previous, point), counts in zip(pairwise(points), unpaused, strict=True):
+            inside = self.in_window(previous.at) and point.at <= self.capture.created_at
+            if counts and inside and point.utilization_ratio is not None:
+                yield point.utilization_ratio
+
     def _at_the_usual_pace(self, steps: Mask) -> Mask:
         """Judged by stretches, since a slowdown may have begun long before the window."""
         baseline_s = self.context.baseline_step_s
@@ -161,6 +185,29 @@ class RecordingView:
         is_usual = np.bincount(group, self.duration[steps]) < SLOWER * baseline_s * counts
         usual[steps] = is_usual[group]
         return usual
+
+
+def hits(times: Floats) -> Ints:
+    """The steps that hold most of these times, without the noise of the rest."""
+    typical_s = (times**2).sum() / (times.sum() or 1)  # The stall of the average second lost.
+    return np.flatnonzero((times > 0) & (times >= _HIT_SHARE * typical_s))
+
+
+def _onset(duration: Floats) -> int:
+    """How many of these steps came before a slowdown that still lasts. They would dilute it."""
+    if len(duration) < 2:
+        return 0
+    split = int(np.cumsum(duration.mean() - duration)[:-1].argmax()) + 1
+    usual_s, later = duration[:split].mean(), duration[split:]
+    slow = split + hits((later - usual_s).clip(min=0))
+    lasting = len(slow) > 1 and later.sum() >= _LASTING_SHARE * duration.sum()
+    if not lasting or later.mean() < SLOWER * usual_s:
+        return 0
+    # The steps between two stalls are quick too. Each stall keeps its share of those.
+    gaps = np.diff(slow)
+    if slow[0] < gaps.max() or len(duration) - slow[-1] > 2 * gaps.max():
+        return 0
+    return int(np.clip(len(duration) - round(len(slow) * gaps.mean()), 0, split))
 
 
 def busiest_line(samples: Iterable[LocatedSample]) -> Site | None:

@@ -9,8 +9,8 @@ from underrun.records.recording import Frame
 Stack = tuple[Frame, ...]
 """Innermost first."""
 Activity = Literal["collective", "backward", "torch", "inside", "outside"]
-"""`torch` is its layers, optimizers and compiler. The last two are any other code, run `inside`
-a module's call or an optimizer's step, or `outside` them."""
+"""`torch` is its layers, optimizers and compiler, and its calls that wait for the GPU. The last two
+are any other code, run `inside` a module's call or an optimizer's step, or `outside` them."""
 
 WAITING = ("backward", "collective")
 """What a thread waits in for the GPU or for other ranks."""
@@ -20,6 +20,7 @@ _TORCH = re.compile(
     r"(^|/)torch/(nn/|optim/|autograd/|amp/|profiler/|functional|_tensor\.py|_(?!tensor))"
     r"|/torchinductor_|^<(?!string>|stdin>|ipython)"
 )
+_DEVICE = re.compile(r"(^|/)torch/(cuda|accelerator)/")
 _MODEL = re.compile(r"(^|/)torch/(nn/modules/module\.py|optim/|autograd/|_dynamo/)")
 
 
@@ -43,6 +44,7 @@ def activity(stack: Stack) -> Activity:
         return "collective"
     if top.function in ("_engine_run_backward", "backward") and _TORCH.search(top.file):
         return "backward"
-    if not stack or _TORCH.search(top.file):
+    waits_for_gpu = top.function in ("synchronize", "replay") and _DEVICE.search(top.file)
+    if not stack or waits_for_gpu or _TORCH.search(top.file):
         return "torch"
     return "inside" if any(_MODEL.search(frame.file) for frame in stack) else "outside"

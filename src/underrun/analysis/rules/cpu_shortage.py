@@ -9,6 +9,7 @@ from underrun.analysis.rules.base import Rule, found
 from underrun.records.findings import Finding
 
 _SHORT_SHARE = 0.25
+_MOST = 0.5
 # Waiting for a core explains a slowdown if it is this much of the time that was added.
 _SLOWDOWN_SHARE = 0.5
 
@@ -31,6 +32,18 @@ def slowdown_ratio(history: RecordingView) -> float | None:
     ratio = (now - before) / (1 - before)
     explains = ratio * history.step_s >= _SLOWDOWN_SHARE * (history.step_s - history.usual_s)
     return ratio if explains else None
+
+
+def no_core_ratio(history: RecordingView) -> float | None:
+    return _queued(history, history.window) if find(history) else None
+
+
+def steady_ratio(history: RecordingView) -> float | None:
+    """Its share, if that is most of the time, and more than the job's own code takes."""
+    samples = history.samples_in(history.window)
+    code_s = sum(s.weight_s for s in samples if s.activity in ("inside", "outside"))
+    ratio = no_core_ratio(history) or 0
+    return ratio if ratio > max(_MOST, code_s / (history.window_s or 1)) else None
 
 
 def _queued(history: RecordingView, steps: Mask) -> float | None:

@@ -4,7 +4,7 @@ import re
 
 from underrun.analysis import names
 from underrun.analysis.phrases import pace, percent, quoted, sentences, took, worker
-from underrun.analysis.rules.base import Rule, found
+from underrun.analysis.rules.base import MAIN_SHARE, Rule, found
 from underrun.records.analysis import TraceAnalysis
 from underrun.records.findings import Finding
 from underrun.text import counted
@@ -28,7 +28,7 @@ def measure(trace: TraceAnalysis) -> Finding:
         variant,
         on_gpu=bool(gpu),
         compute_ratio=trace.breakdown_us["compute"] / trace.window_us,
-        step_us=trace.step_us,
+        step_us=trace.step_us and trace.step_us - trace.profiler_step_us,
         float32_ratio=min(float32_us / gpu.busy_us, 1) if gpu and float32_us else None,
         waits_in=wait and wait.name,
         wait_us=wait and wait.time_us,
@@ -55,8 +55,21 @@ def no_stall(finding: Finding) -> str:
         f"in the last {counted(m['window_steps'], 'step')}.",
         pace(finding),
         "utilization_ratio" in m and f"GPU utilization was {percent(m['utilization_ratio'])}.",
-        "The trace has only the host's side." if m["traced_steps"] else "There is no trace.",
+        m.get("evaluation_ratio", 0) >= MAIN_SHARE
+        and f"Evaluation, which is in no step, took {percent(m['evaluation_ratio'])} of the time.",
+        _traced(finding),
     )
+
+
+def _traced(finding: Finding) -> str:
+    m = finding.measurements
+    if not m["traced_steps"]:
+        return "There is no trace."
+    if finding.variant == "gpu_idle":
+        return "The traced steps kept the GPU busy, so it idles at other times."
+    if finding.variant == "gpu_busy":
+        return f"That does not bear out the trace, which shows {m['apparent_cause']}."
+    return "The trace has only the host's side."
 
 
 def next_step(finding: Finding) -> str:

@@ -80,7 +80,7 @@ def describe(finding: Finding) -> str:
         case "no_steps":
             where = finding.site and f"The training thread is at {finding.site}."
             return sentences("No whole step was recorded.", where)
-        case "slower" | "gpu_unseen":
+        case "slower" | "gpu_unseen" | "gpu_idle" | "gpu_busy":
             return no_stall(finding)
     return _FLAWS.get(finding.variant or "", "The trace spans no time.").format_map(m)
 
@@ -108,6 +108,8 @@ _NEXT_STEPS = {
     "no_steps": "Capture again once the job makes steps. A loop with no optimizer must call "
     "`underrun.step()`.",
     "slower": "Profile the job, and use `underrun analyze`.",
+    "gpu_idle": "Look at what the job does between its steps, or trace more of them.",
+    "gpu_busy": "Check with `nvidia-smi` whether another process shares this GPU.",
     "gpu_unseen": f"Small kernels, syncs and copies remain. {TRACE_THE_GPU}",
 }
 

@@ -47,7 +47,7 @@ def legend(trace: TraceAnalysis, timeline: Timeline) -> list[Part]:
 def timeline_json(trace: TraceAnalysis, timeline: Timeline) -> Markup:
     """What `timeline.js` draws, safe inside a script element."""
     data = {
-        "window_us": trace.window_us,
+        "window_us": trace.traced_us,
         "meanings": {part: about(part).meaning for part in legend(trace, timeline)},
         "steps": [(step.number, step.start_us, step.duration_us) for step in trace.steps],
         "labels": [
