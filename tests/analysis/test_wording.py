@@ -8,6 +8,7 @@ import msgspec
 import pytest
 from analysis.simulated import Job
 from analysis.test_ranks import combined, rank
+from analysis.test_snapshot import judge
 from msgspec.structs import replace
 
 from underrun.analysis import analyze, combine, compare, fixes
@@ -82,6 +83,24 @@ def test_a_finding_of_the_history_is_told_with_its_figures(cause, variant, measu
     text = told(worded(with_fixes(replace(finding, measurements=STALL | measurements))))
     assert words in text
     assert "--stacks" not in text
+
+
+@pytest.mark.parametrize(
+    ("variant", "words"),
+    [("gpu_idle", "Evaluation, which is in no step, took 90%"), ("gpu_busy", "which shows launch")],
+)
+def test_a_trace_that_utilization_contradicts_is_told_with_both(variant, words):
+    steps = {"window_steps": 9, "traced_steps": 3, "step_s": 0.02, "evaluation_ratio": 0.9}
+    measurements = steps | {"utilization_ratio": 0.1, "apparent_cause": "launch"}
+    text = told(worded(Finding("inconclusive", variant=variant, measurements=measurements)))
+    assert words in text and "GPU utilization was 10%" in text
+
+
+def test_a_verdict_says_what_the_profiler_added():
+    summary = judge(STORE.parent / "h200-captures" / "resnet").verdict.summary
+    assert re.search(
+        r"at 14\.\d ms a step.* leaves out the 7\.\d+ ms a step that the prof", summary
+    )
 
 
 def test_every_fix_is_for_a_known_rule_and_no_file_is_left_off_the_list():
