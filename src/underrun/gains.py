@@ -2,6 +2,7 @@
 
 from underrun.records.analysis import Analysis, JobAnalysis
 from underrun.records.causes import Cause, about
+from underrun.records.findings import Finding
 
 
 def speedup(saved_ratio: float | None) -> float | None:
@@ -9,9 +10,17 @@ def speedup(saved_ratio: float | None) -> float | None:
     return round(1 / (1 - saved_ratio), 2) if saved_ratio and 0 < saved_ratio < 1 else None
 
 
+def passes_by_itself(finding: Finding) -> bool:
+    """Whether it is a cost of the job's start, so that there is nothing to gain."""
+    return finding.cause == "warmup" and finding.variant not in ("allocator", "new_shapes")
+
+
 def max_speedup(analysis: Analysis, cause: Cause, rank: int | None) -> float | None:
     """The most that removing a verdict's cause could gain."""
     if not (about(cause).is_fault and about(cause).meaning):  # It takes no share of the time.
+        return None
+    traced = [f for process in analysis.ranks for f in process.findings if f.cause == cause]
+    if traced and all(map(passes_by_itself, traced)):
         return None
     stalled = [
         stall.ratio

@@ -103,6 +103,11 @@ def single(output):
         lambda _: (train(), torch.save(model.state_dict(), SlowFile())),
         with_stack=True,
     )
+    with torch.autograd.set_detect_anomaly(True):
+        record(output / "anomaly.json", lambda _: briefly())
+        record(output / "anomaly_stacks.json", lambda _: briefly(), with_stack=True)
+    row = torch.ones(500)
+    record(output / "elements.json", lambda _: [float(row[i] > 0) for i in range(len(row))])
     record(output / "arithmetic.json", arithmetic, record_shapes=True)
     with FlopCounterMode(display=False) as counter:
         arithmetic(0)

@@ -18,6 +18,8 @@ class Job:
         self.now = self.gpu_free = start
         self.thread = 1
         self.correlation = 0
+        self.stream = 7
+        self.launches_block = False
 
     def add(self, cat, name, ts, dur, tid=None, pid=100, **args):
         tid = self.thread if tid is None else tid
@@ -45,15 +47,16 @@ class Job:
         start = max(self.gpu_free + 1, self.now + CALL_US + LATENCY_US)
         self.gpu_free = start + us
         if recorded:
-            self.add(cat, name, start, us, 7, 0, correlation=self.correlation, stream=7, **args)
+            args["stream"] = self.stream
+            self.add(cat, name, start, us, self.stream, 0, correlation=self.correlation, **args)
         with self.inside(call, "cuda_runtime", correlation=self.correlation):
             self.now = self.gpu_free + 1 if blocking else self.now + CALL_US
 
-    def kernel(self, us, name="gemm", op="aten::linear", count=1, recorded=True):
+    def kernel(self, us, name="gemm", op="aten::linear", count=1, recorded=True, host_us=10):
         for _ in range(count):
             with self.inside(op, "cpu_op"):
-                self.now += 10
-                self._enqueue("cudaLaunchKernel", "kernel", name, us, recorded=recorded)
+                self.now += host_us
+                self._enqueue("cudaLaunchKernel", "kernel", name, us, self.launches_block, recorded)
 
     def copy(self, us, name, size, op="aten::to"):
         with self.inside(op, "cpu_op"):
@@ -69,6 +72,9 @@ class Job:
 
     def all_reduce(self, us):
         self.kernel(us, "ncclDevKernel_AllReduce_Sum_f32_RING_LL", "c10d::allreduce_")
+
+    def on_gpu(self):
+        return [event for event in self.events if event["pid"] == 0]
 
     def encode(self):
         metadata = {} if self.rank is None else {"distributedInfo": {"rank": self.rank}}

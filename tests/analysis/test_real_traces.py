@@ -42,6 +42,16 @@ def test_a_fault_planted_in_a_cpu_job_is_named(cause, cpu_traces):
     assert analysis.verdict.measurements["on_gpu"] is False
 
 
+@pytest.mark.parametrize("job", ["anomaly", "anomaly_stacks"])
+def test_anomaly_detection_in_a_cpu_job_is_charged(job, cpu_traces):
+    assert analyze([cpu_traces / f"{job}.json"]).breakdown_us["debug"] > 0
+
+
+def test_a_loop_over_elements_in_a_cpu_job_is_named(cpu_traces):
+    verdict = analyze([cpu_traces / "elements.json"]).verdict
+    assert (verdict.cause, verdict.fixes[0].id) == ("host", "vectorize")
+
+
 def test_stacks_give_the_job_s_own_function(cpu_traces):
     location = analyze([cpu_traces / "host.json"]).verdict.location
     assert location.startswith("cpu_jobs.py:")

@@ -102,6 +102,15 @@ def test_a_verdict_gives_each_fix_its_advice_and_says_what_it_rests_on():
     assert [fix.advice for fix in verdict.fixes] == [verdict.advice]
 
 
+def test_a_debugging_switch_is_told_by_its_name():
+    job = Job()
+    job.launches_block = True
+    job.kernel(30, count=100)
+    verdict = job.analyze().verdict
+    assert "`CUDA_LAUNCH_BLOCKING=1`" in verdict.summary
+    assert verdict.advice.startswith("Unset `CUDA_LAUNCH_BLOCKING`")
+
+
 def test_a_job_is_told_by_its_ranks():
     late = combined(rank(2, load=20_000), rank(0, wait=20_000), rank(1, wait=20_000)).verdict
     assert re.match(r"Rank 2 is late .* Its own cause is input.* On rank 2: The GPU", late.summary)

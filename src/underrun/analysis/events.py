@@ -116,7 +116,16 @@ class Trace:
     """Whether most host events were taken out after the recording."""
     host_only: bool = False
     """Whether the file says that its job uses a GPU, which was not recorded."""
+    peer_wait_us: float = 0.0
+    """How much of a first collective's wait for other ranks was taken out of these times."""
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def device_of(self) -> Ints:
+        """For each GPU event, a number that stands for its device."""
+        return np.unique([device for device, _ in self.lanes], return_inverse=True)[1][
+            self.gpu.lane
+        ]
 
     @cached_property
     def launch_of(self) -> Ints:

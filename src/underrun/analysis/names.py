@@ -11,6 +11,7 @@ LAUNCH = rf"{_API}(?:Launch\w*Kernel|GraphLaunch)|^(?:cuda|hip)Launch$"
 GRAPH_LAUNCH = rf"{_API}GraphLaunch"
 COPY_CALL = rf"{_API}Memcpy"
 SYNC_CALL = rf"{_API}(?:Device|Stream|Event|Ctx|Thread)Synchronize"
+HOST_COLLECTIVE = r"^(gloo|mpi|ucc):"
 
 # Older releases of ROCm spell a copy's direction out.
 TO_GPU = r"^Memcpy HtoD|^CopyHostToDevice"

@@ -20,6 +20,7 @@ from underrun.analysis.evidence.trace import PAUSE_US, TraceView
 from underrun.analysis.figures import chart, timeline, totals
 from underrun.analysis.phrases import percent, took
 from underrun.analysis.rules import inconclusive
+from underrun.analysis.rules.base import MAIN_SHARE
 from underrun.records.analysis import TraceAnalysis
 from underrun.records.captures import Verdict
 from underrun.records.findings import Finding
@@ -40,9 +41,10 @@ def measure(raw: Trace, file: str, max_spans: int) -> tuple[TraceAnalysis, list[
     steps, account = find_steps(trace), attribute_time(trace)
     named_rank = _RANK_IN_NAME.search(file)
     breakdown_us = {part: round(time.total, 3) for part, time in account.items()}
+    found = findings(trace, account, steps)
     analysis = TraceAnalysis(
         verdict=_UNDECIDED,
-        warnings=(*raw.warnings, *_warnings(trace)),
+        warnings=(*raw.warnings, *_warnings(trace, found)),
         window_us=round(sum(breakdown_us.values()), 3),
         breakdown_us=breakdown_us,
         gpu=totals.gpu_figures(trace),
@@ -50,7 +52,7 @@ def measure(raw: Trace, file: str, max_spans: int) -> tuple[TraceAnalysis, list[
         events=raw.event_count,
         rank=int(named_rank[1]) if raw.rank is None and named_rank else raw.rank,
         world_size=raw.world_size,
-        findings=findings(trace, account, steps),
+        findings=found,
         step_us=float((steps.end - steps.start).mean()) if len(steps) else None,
         step_count=len(steps),
         steps=totals.step_figures(trace, steps, account),
@@ -59,6 +61,7 @@ def measure(raw: Trace, file: str, max_spans: int) -> tuple[TraceAnalysis, list[
         timeline=timeline.draw(trace, account, max_spans),
         host_only=trace.host_only,
         cut_short=raw.cut_short,
+        peer_wait_us=raw.peer_wait_us,
     )
     return analysis, list(inconclusive.flaws(trace))
 
@@ -102,7 +105,9 @@ def _worded(found: Sequence[Finding], window_us: float = 0.0) -> tuple[Finding, 
     return tuple(wording.worded(with_fixes(finding, window_us)) for finding in found)
 
 
-def _warnings(trace: TraceView) -> Iterator[str]:
+def _warnings(trace: TraceView, found: Sequence[Finding]) -> Iterator[str]:
+    if any(gains.passes_by_itself(finding) and finding.ratio >= MAIN_SHARE for finding in found):
+        yield "The trace holds first-use costs, so it does not show the job's steady pace."
     lost, launches = len(trace.lost_launches), len(trace.kernel_launches)
     if lost > _LOST_WARNING_SHARE * launches:
         yield f"The kernels of {lost:,} of {counted(launches, 'launch')} are missing."
@@ -113,8 +118,12 @@ def _warnings(trace: TraceView) -> Iterator[str]:
             f"The last step ends in {took(idle_us)} without an op, unlike the others. That was "
             "left out, as the end of the loop."
         )
-    device_of = np.unique([device for device, _ in trace.raw.lanes], return_inverse=True)[1]
-    device = device_of[trace.gpu.lane]
+    if (earlier_us := trace.start - trace.first_event) > MAIN_SHARE * trace.window.total:
+        yield (
+            f"For the first {took(earlier_us)} the GPU ran work from before the recording, which "
+            "the trace lacks. That time was left out."
+        )
+    device = trace.raw.device_of
     if len(numbers := np.unique(device)) > 1:
         times = (trace.gpu[device == number].time & trace.window for number in numbers)
         busy = [time.total / (trace.window.total or 1) for time in times]

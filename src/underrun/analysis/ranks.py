@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from underrun import gains
 from underrun.analysis import wording
 from underrun.analysis.decide import job, straggler
+from underrun.analysis.phrases import took
 from underrun.records.analysis import JobAnalysis, TraceAnalysis, traced
 from underrun.records.captures import CapturedNode
 
@@ -16,15 +17,16 @@ MAX_TIMELINES = 8
 def combine(analyses: Sequence[TraceAnalysis], nodes: Sequence[CapturedNode] = ()) -> JobAnalysis:
     """The ranks may come from any `nodes`, with or without timelines."""
     ranks = sorted(analyses, key=lambda a: (a.rank is None, a.rank or 0, a.file))
-    traces = traced(ranks) or ranks
+    judged = straggler.with_real_waits(ranks)
+    traces = traced(judged) or judged
     steps, late = len(straggler.common_steps(traces)[0]), straggler.find(traces)
-    decision = job.decide(ranks, late, nodes)
+    decision = job.decide(judged, late, nodes)
     parts = job.mean(job.account(rank, late) for rank in traces)
     drawn = sorted(ranks, key=lambda a: not (late and a is late.decision.process))[:MAX_TIMELINES]
     analysis = JobAnalysis(
         verdict=wording.job_verdict(decision, nodes),
         ranks=tuple(a if any(a is d for d in drawn) else replace(a, timeline=None) for a in ranks),
-        warnings=tuple(_warnings(ranks, steps)),
+        warnings=tuple(_warnings(judged, steps)),
         breakdown_us=dict(sorted(parts.items(), key=lambda item: (item[0] != "compute", -item[1]))),
         common_steps=steps,
         lags=tuple(straggler.lags(traces)),
@@ -35,6 +37,11 @@ def combine(analyses: Sequence[TraceAnalysis], nodes: Sequence[CapturedNode] = (
 
 
 def _warnings(ranks: Sequence[TraceAnalysis], steps: int) -> Iterator[str]:
+    if wait_us := max(analysis.peer_wait_us for analysis in ranks):
+        yield (
+            f"The ranks' recordings seem to start up to {took(wait_us)} apart. The first "
+            "collective's wait for the last of them was left out."
+        )
     if cut := next((a for a in ranks if a.cut_short and a.rank is None), None):
         yield f"{cut.file} is cut short and lacks its rank, so no straggler was looked for."
     elif len({analysis.rank for analysis in ranks} - {None}) < len(ranks):

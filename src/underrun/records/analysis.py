@@ -167,6 +167,8 @@ class TraceAnalysis(Record, frozen=True, tag_field="kind", tag="trace"):
     """The process uses a GPU, and the trace does not show it."""
     cut_short: bool = False
     """The file ends before the trace's last event."""
+    peer_wait_us: float = 0.0
+    """A wait for other ranks in the first collective alone, which is left out of every figure."""
 
     @property
     def ranks(self) -> tuple["TraceAnalysis", ...]:

@@ -32,6 +32,7 @@ CAUSES: dict[Cause, About] = {
     "communication": About(
         "Communication holds up compute", "collectives not hidden by compute", _BLUE
     ),
+    "debug": About("A debugging switch is on", "a debugging switch slows the host", _YELLOW, True),
     "warmup": About("The job is still warming up", "first-use costs", _SKY, True),
     "copy": About("Copies hold up compute", "transfers not hidden by compute", _SKY),
     "sync": About(

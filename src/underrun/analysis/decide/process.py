@@ -21,7 +21,7 @@ from underrun.records.causes import Cause, about
 from underrun.records.findings import Finding
 
 # A stack sample cannot tell these from host code: each is time spent at some line.
-_LIKE_HOST_CODE = ("sync", "copy", "launch", "communication", "warmup", "input")
+_LIKE_HOST_CODE = ("sync", "copy", "launch", "communication", "warmup", "input", "debug")
 # A cause is rare with less of the time than `LESSER_SHARE`, over this many times the traced steps.
 _RARE_STEPS = 10
 

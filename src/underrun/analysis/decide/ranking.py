@@ -44,7 +44,8 @@ def with_fixes(finding: Finding, window_us: float = 0.0) -> Finding:
         for name, saved in applicable(finding)
     ]
     lost = finding.time_us / window_us if window_us else finding.ratio  # Which is rounded.
-    bound = gains.speedup(lost) if about(finding.cause).is_fault else None
+    lasts = about(finding.cause).is_fault and not gains.passes_by_itself(finding)
+    bound = gains.speedup(lost) if lasts else None
     fixes.sort(key=lambda fix: -(fix.speedup or 0))
     return replace(finding, fixes=tuple(fixes), max_speedup=bound, location=location)
 

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median_high, median_low
 
+from msgspec.structs import replace
+
 from underrun.analysis.decide import JobDecision
 from underrun.analysis.rules.base import MAIN_SHARE, found
 from underrun.records.analysis import Part, RankLag, Step, TraceAnalysis
@@ -31,6 +33,31 @@ class Straggler:
     """The job's, if this rank is its main trouble."""
     steady: bool
     """Late in most of the steps, rather than stalled in a few."""
+
+
+def with_real_waits(ranks: Sequence[TraceAnalysis]) -> list[TraceAnalysis]:
+    """Puts a first collective's wait back, if a rank was recording and shows what made it late.
+
+    Otherwise that rank's profiler had not yet started.
+    """
+    waited = [rank for rank in ranks if rank.peer_wait_us and rank.steps]
+    if not waited:
+        return list(ranks)
+    first = max(waited, key=lambda rank: rank.peer_wait_us)
+    step = first.steps[0]
+    peers = (s for rank in ranks for s in rank.steps if s.number == step.number)
+    if all(s.duration_us - step.duration_us < first.peer_wait_us / 2 for s in peers):
+        return list(ranks)
+    return [_with_wait(rank) if rank.peer_wait_us and rank.steps else rank for rank in ranks]
+
+
+def _with_wait(rank: TraceAnalysis) -> TraceAnalysis:
+    wait_us, first = rank.peer_wait_us, rank.steps[0]
+    parts = dict(rank.breakdown_us)
+    parts["communication"] = parts.get("communication", 0) + wait_us
+    in_collectives = (first.collective_us or 0) + wait_us
+    first = replace(first, duration_us=first.duration_us + wait_us, collective_us=in_collectives)
+    return replace(rank, breakdown_us=parts, steps=(first, *rank.steps[1:]), peer_wait_us=0.0)
 
 
 def common_steps(ranks: Sequence[TraceAnalysis]) -> list[list[Step]]:

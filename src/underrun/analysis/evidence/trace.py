@@ -6,7 +6,7 @@ import numpy as np
 
 from underrun.analysis import names
 from underrun.analysis.events import Events, Kind, Trace
-from underrun.analysis.intervals import Floats, Intervals
+from underrun.analysis.intervals import Floats, Intervals, following
 
 # A host that is busy issuing work launches every 5 to 200 µs, even while Python is being traced.
 PAUSE_US = 1000.0
@@ -20,6 +20,8 @@ _HELPER_SHARE = 0.02
 _EPILOGUE_FACTOR = 10
 # Pinning or staging a copy's memory can take this many times as long as the transfer.
 _STAGING_FACTOR = 10
+# A wait is at the very start if what precedes it takes less than this share of its length.
+_AT_ONCE_SHARE = 0.02
 
 
 class TraceView:
@@ -73,9 +75,17 @@ class TraceView:
         launches = self.kernel_launches
         if self.has_gpu and (self.launch_of < 0).all():
             return launches[np.zeros(len(launches), bool)]  # Nothing ties them together.
-        begun = np.searchsorted(self.calls.named("StreamBeginCapture").start, launches.start)
-        ended = np.searchsorted(self.calls.named("StreamEndCapture").start, launches.start)
-        return launches[~np.isin(launches.correlation, self.gpu.correlation) & (begun <= ended)]
+        captured = self.graph_captures.within(launches.start, launches.start + 1) > 0
+        return launches[~np.isin(launches.correlation, self.gpu.correlation) & ~captured]
+
+    @cached_property
+    def graph_captures(self) -> Intervals:
+        """When launches were building a CUDA graph. The recording may begin or end within one."""
+        begins = self.calls.named("StreamBeginCapture").start
+        ends = self.calls.named("StreamEndCapture").end
+        if len(ends) and not (begins < ends[0]).any():
+            begins = np.r_[self.all_host.start[0], begins]
+        return Intervals.of(begins, following(ends, begins, self.all_host.end.max(initial=0)))
 
     @cached_property
     def threads(self) -> list[int]:
@@ -98,12 +108,22 @@ class TraceView:
         return list(dict.fromkeys(found))
 
     @cached_property
+    def first_event(self) -> float:
+        return float(np.r_[self._framing.start[:1], self.gpu.start[:1]].min())
+
+    @cached_property
     def start(self) -> float:
-        # Before the first kernel, unseen work is what was launched before the recording began.
-        first_kernel = self.gpu.start[self.gpu.is_kind(Kind.KERNEL)][:1].sum()
-        unseen = self.unseen_work.end[self.unseen_work.end <= first_kernel]
-        first = np.r_[self._framing.start[:1], self.gpu.start[:1]].min()
-        return float(unseen.max(initial=first))
+        """Once the GPU has finished the work that was launched before the recording began.
+
+        That holds up the first kernel, the main stream's first work, or a wait at the very start.
+        Other streams may run meanwhile.
+        """
+        unseen, kernels = self.unseen_work, self.gpu.of_kind(Kind.KERNEL)
+        computing = self.gpu[self.gpu.is_kind(Kind.KERNEL) & ~self.is_collective]
+        on_main = self.gpu.lane == np.bincount(computing.lane, computing.duration, 1).argmax()
+        earlier = unseen.end <= max(kernels.start[:1].sum(), self.gpu.start[on_main][:1].sum())
+        earlier |= unseen.start - self.first_event < _AT_ONCE_SHARE * unseen.lengths
+        return float(unseen.end[earlier].max(initial=self.first_event))
 
     @cached_property
     def end(self) -> float:

@@ -14,6 +14,7 @@ from underrun.records.findings import Finding
 
 # Among the fixes of one finding, those that are earlier here usually gain more.
 IDS = (
+    "anomaly_mode_off", "launch_blocking_off", "allocator_cache_on", "vectorize",
     "fused_optimizer", "more_workers", "persistent_workers", "longer_epochs", "more_cores",
     "cheaper_samples", "faster_storage", "cuda_graphs", "larger_batch", "mixed_precision", "tf32",
     "compile", "remove_syncs", "pin_memory", "overlap_copies", "keep_on_gpu", "move_host_work",

@@ -6,9 +6,12 @@ _GUARDS = (
     "run with `TORCH_LOGS=recompiles` to see which guard fails. If shapes vary, pad them to a few "
     "sizes or pass `dynamic=True` to `torch.compile`; pass changing numbers as tensors."
 )
+_PAD = "Pad or bucket the inputs to a few fixed shapes, so that each is prepared only once."
 ADVICE = {
     "compile.recurring": f"The job keeps recompiling: {_GUARDS}",
     "compile.once": f"If it comes back, {_GUARDS}",
+    "warmup.new_shape": _PAD,
+    "warmup.new_shapes": _PAD,
     "warmup.first_use": "If this comes back with each new input shape, pad to fixed shapes or "
     "turn off `torch.backends.cudnn.benchmark`.",
 }

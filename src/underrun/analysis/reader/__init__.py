@@ -14,6 +14,7 @@ from underrun.analysis.events import GPU_KINDS, Events, Kind, Trace
 from underrun.analysis.intervals import Floats, Mask
 from underrun.analysis.reader.archives import SUFFIXES, Unpacker
 from underrun.analysis.reader.columns import Columns
+from underrun.analysis.reader.repairs import repair
 from underrun.analysis.reader.scanner import MAX_NESTING, NotATrace, Scanner
 from underrun.analysis.reader.source import Stream, Unreadable, as_utf8
 from underrun.text import counted, printable
@@ -102,6 +103,7 @@ def _trace(scanner: Scanner, stream: Stream) -> Trace:
     thinned = columns.is_thinned()
     del columns
     host, gpu, implausible = _tidy(raw)
+    del raw
     if not (len(gpu) or host.is_kind(Kind.OP, Kind.RANGE, Kind.FRAME, Kind.CALL).any()):
         raise NotATrace("it holds no ops, ranges or kernels")
 
@@ -125,6 +127,7 @@ def _trace(scanner: Scanner, stream: Stream) -> Trace:
     ):
         if number:
             trace.warnings.append(fate.format(counted(number, "event")))
+    repair(trace)
     return trace
 
 

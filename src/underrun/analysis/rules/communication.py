@@ -12,8 +12,7 @@ from underrun.analysis.rules.base import Rule, found
 from underrun.records.findings import Finding
 
 _ISSUE = r"^_?c10d(_functional)?::"
-_HOST_COLLECTIVE = r"^(gloo|mpi|ucc):"
-SIGN = rf"{_ISSUE}|{_HOST_COLLECTIVE}|^nccl:"
+SIGN = rf"{_ISSUE}|{names.HOST_COLLECTIVE}|^nccl:"
 # What DistributedDataParallel runs at the end of backward, as each bucket's all-reduce arrives.
 _DDP_FINISH = r"reducer::|^aten::as_strided$"
 _VARIANTS = {"sharding": "gather|scatter", "exchange": "send|recv|to_?all", "gradients": ""}
@@ -24,7 +23,7 @@ def claim(trace: TraceView, unclaimed: Intervals) -> Intervals:
         # Issuing a collective to the GPU is a launch like any other, unless it stalls.
         return trace.collectives | (trace.host.named(SIGN).time & trace.pauses)
     gaps = (trace.window - trace.outer_ops.time).longer_than(CPU_PAUSE_US)
-    running = trace.all_host.named(_HOST_COLLECTIVE).time
+    running = trace.all_host.named(names.HOST_COLLECTIVE).time
     waits = gaps & running if len(running) else _inferred_waits(trace, gaps)
     return trace.host.named(SIGN).time | waits
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from underrun.analysis.events import Kind
-from underrun.analysis.evidence import optimizers
+from underrun.analysis.evidence import elements, optimizers
 from underrun.analysis.evidence.trace import TraceView
 from underrun.analysis.intervals import Intervals
 from underrun.analysis.phrases import quoted, rate, sentences, stalled, took, waited
@@ -14,10 +14,13 @@ SIGN = r"^<built-in (function sleep|method acquire of _thread)"
 
 
 def claim(trace: TraceView, unclaimed: Intervals) -> Intervals:
-    return trace.pauses
+    return trace.pauses if trace.has_gpu else trace.pauses | elements.loops(trace)
 
 
 def measure_trace(trace: TraceView, time: Intervals) -> Finding:
+    if ((loops := elements.loops(trace)) & time).total > time.total / 2:
+        ops = trace.outer_ops
+        return found("elements", count=np.count_nonzero(loops.within(ops.start, ops.end)))
     pauses, ops = trace.pauses, trace.aten_ops
     ops_ratio = (ops.time & time).total / time.total
     sleeps = (trace.host.named(SIGN).time & time).total > time.total / 2
@@ -42,6 +45,8 @@ def describe(finding: Finding) -> str:
     if finding.source == "history":
         return stalled(finding, "Host code")
     m = finding.measurements
+    if finding.variant == "elements":
+        return f"{waited(finding)} in a loop over single elements: {rate(finding, 'tiny op')}."
     doing = (
         "ran tensor ops on the CPU" if finding.variant == "cpu_ops" else "ran other code or slept"
     )

@@ -42,6 +42,7 @@ def measure_trace(trace: TraceView, time: Intervals) -> Finding:
     return found(
         "graphed" if graphed else "compiled" if trace.host.is_named(_COMPILED).any() else "eager",
         typical_gap_us=gaps[np.searchsorted(np.cumsum(gaps), gaps.sum() / 2)],
+        captures=len(trace.graph_captures) or None,
         backward_ratio=(trace.host.named(names.BACKWARD).time & time).total / time.total,
         **sizes,
         **optimizers.unfused(trace, time, least_share=0.2),
