@@ -20,9 +20,17 @@ def most_saved(finding: Finding) -> float:
     return float(finding.measurements.get("most_saved_ratio", finding.ratio))
 
 
+def passes_by_itself(finding: Finding) -> bool:
+    """Whether it is a cost of the job's start, so that there is nothing to gain."""
+    return finding.cause == "warmup" and finding.variant not in ("allocator", "new_shapes")
+
+
 def max_speedup(analysis: Analysis, cause: Cause, rank: int | None) -> float | None:
     """The most that removing a verdict's cause could gain."""
     if not (about(cause).is_fault and about(cause).meaning):  # It takes no share of the time.
+        return None
+    found = [f for process in analysis.ranks for f in process.findings if f.cause == cause]
+    if found and all(map(passes_by_itself, found)):
         return None
     stalled = [
         most_saved(stall)

@@ -45,7 +45,8 @@ def with_fixes(finding: Finding, trace: TraceAnalysis | None = None) -> Finding:
     ]
     own = gains.speedup(gains.most_saved(finding))
     bound = gains.traced_speedup(trace, finding.cause) if trace else own
-    bound = bound if about(finding.cause).is_fault else None
+    lasts = about(finding.cause).is_fault and not gains.passes_by_itself(finding)
+    bound = bound if lasts else None
     fixes.sort(key=lambda fix: -(fix.speedup or 0))
     return replace(finding, fixes=tuple(fixes), max_speedup=bound, location=location)
 
