@@ -249,3 +249,14 @@ def test_a_history_is_not_compared_with_traced_steps(capture, process, traced):
     trace = traced(19, gaps_ms=31)
     comparison = compare(capture(process(trace=trace).train(300)), analyze([trace]))
     assert (comparison.source, comparison.speedup) == ("trace", 1)
+
+
+@pytest.mark.parametrize("name", ["logging", "logging-as-load-rises"])
+def test_a_line_that_is_slow_in_every_step_is_charged_in_full_on_a_crowded_node(name):
+    verdict = analyze([CAPTURES.with_name("crowded") / name]).verdict
+    assert (verdict.cause, verdict.location) == ("host", "/home/alice/job.py:11 in log")
+    assert verdict.max_speedup > 8  # Without that line, its traced steps were 8 times as fast.
+
+
+def test_a_slowdown_from_outside_does_not_hide_a_stall_that_was_there_before():
+    assert analyze([CAPTURES.with_name("crowded") / "checkpoints"]).verdict.cause == "checkpoint"

@@ -1,5 +1,6 @@
 """The analysis of a stored capture: each process's trace, judged together with its history."""
 
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -68,10 +69,12 @@ def _analyze(
         return trace
     rank = trace.rank if process.rank is None else process.rank
     trace = replace(trace, rank=rank, world_size=recording.world_size or trace.world_size)
-    windows = [
-        RecordingView(capture, process, recording, context, span_s, COLUMNS, trace.step_count)
-        for span_s in ((context.window_s,) if context.window_s else ASKED_WINDOWS_S)
-    ]
+    view = partial(RecordingView, capture, process, recording, context)
+    windows = []
+    for span_s in (context.window_s,) if context.window_s else ASKED_WINDOWS_S:
+        windows.append(view(span_s, COLUMNS, trace.step_count))
+        if windows[-1].skipped_steps:  # A stall may show only in them, if the slowdown is noise.
+            windows.append(view(span_s, COLUMNS, trace.step_count, from_onset=False))
     return judge(trace, flaws, windows)
 
 

@@ -6,6 +6,7 @@ between the causes on the GPU, and the history decides about what comes and goes
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 
 from msgspec.structs import replace
 
@@ -65,7 +66,8 @@ def decide(
         kept = () if account.conclusive.cause == "hang" else stalls
         return Decision(account.conclusive, by_history=True, stalls=kept)
     rare = _is_rare(main.cause, trace, account)
-    if chosen := _from_stalls(stalls, main.cause, trace, rare):
+    partial = bool(stalls) and _is_only_a_part(stalls[0], main, trace, account)
+    if not partial and (chosen := _from_stalls(stalls, main.cause, trace, rare)):
         others = stalls
     else:
         chosen = _without_stall(main.cause, trace, account, rare)
@@ -103,6 +105,19 @@ def _is_misread_as_host(
         return False
     traced_s = trace.breakdown_us.get("host", 0) / trace.step_count / 1e6
     return bool(traced_s < m["step_s"] * stall.ratio / 2)
+
+
+def _is_only_a_part(
+    stall: Finding, traced: Finding, trace: TraceAnalysis, account: HistoryAccount
+) -> bool:
+    """The history counts what a line adds to a usual step. The trace shows what it takes in all."""
+    if not (stall.cause == traced.cause == "host" and traced.site and trace.steps):
+        return False
+    typical = median(s.breakdown_us.get("host", 0) / (s.duration_us or 1) for s in trace.steps)
+    typical = min(typical, traced.ratio)
+    if stall.variant == "cpu_shortage":
+        return typical > (account.no_core_ratio or 1)
+    return stall.site == traced.site and typical >= stall.ratio + MAIN_SHARE
 
 
 def _is_rare(cause: Cause, trace: TraceAnalysis, account: HistoryAccount) -> bool:

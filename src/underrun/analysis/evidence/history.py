@@ -63,8 +63,12 @@ class RecordingView:
         span_s: float,
         columns: Mapping[Cause, str],
         traced_steps: int,
+        from_onset: bool = True,
     ) -> None:
-        """`columns` has the recorder's column for each cause that the agent times."""
+        """`columns` has the recorder's column for each cause that the agent times.
+
+        With `from_onset`, the window leaves out its steps from before a slowdown that still lasts.
+        """
         self.capture, self.process = capture, process
         self.traced_steps = traced_steps
         self.recording, self.context = recording, context
@@ -81,7 +85,8 @@ class RecordingView:
         from_its_end_s = np.cumsum((self.duration * earlier)[::-1])[::-1] - self.duration
         # The step that was under way at the trigger joins it.
         self.window: Mask = (self.began_s < self.trigger_s) & (from_its_end_s < span_s)
-        lead = np.flatnonzero(self.window)[: _onset(self.duration[self.window])]
+        self.skipped_steps = _onset(self.duration[self.window]) if from_onset else 0
+        lead = np.flatnonzero(self.window)[: self.skipped_steps]
         self.window[lead] = False
         self.window_s, self.steps = float(self.duration[self.window].sum()), int(self.window.sum())
         self.step_s = self.window_s / (self.steps or 1)
