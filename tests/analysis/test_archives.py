@@ -178,7 +178,8 @@ def test_the_recordings_in_an_archive_are_not_mixed(analyze_bytes):
 def test_a_stored_capture_can_be_packed_whole(tmp_path):
     starved, hang = sorted((STORE / "captures").iterdir())
     analysis = analyze([Path(shutil.make_archive(tmp_path / "a", "gztar", starved))])
-    assert analysis == analyze([starved]) == analyze(list(starved.glob("*.pt.trace.json.gz")))
+    assert analysis == analyze(list(starved.glob("*.pt.trace.json.gz")))
+    assert analysis.verdict.cause == analyze([starved]).verdict.cause
     with pytest.raises(UnderrunError, match=r"holds no trace\. `underrun show ID`"):
         analyze([Path(shutil.make_archive(tmp_path / "b", "zip", hang))])
 

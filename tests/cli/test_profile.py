@@ -7,6 +7,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -31,6 +32,12 @@ sys.exit(10 + len(got))
 def profile(directory, *command, flags=(), **options):
     arguments = ("profile", "--output", directory / "out", *flags, "--", *command)
     return underrun(*arguments, env=ENV, timeout=200, **options)
+
+
+def interruptible(directory, scenario):
+    """Started in a shell's background, pytest would hand down an ignored SIGINT."""
+    command = (*UNDERRUN, "profile", "--output", directory / "out", JOB_PYTHON, RUNS, scenario)
+    return Program(("env", "--default-signal=INT", *command), directory / "log", ENV)
 
 
 def record(directory):
@@ -71,10 +78,14 @@ def test_a_job_that_crashes_keeps_its_status_and_gets_its_verdict(tmp_path, endi
 
 
 def test_an_interrupt_reaches_the_job_and_the_verdict_still_comes(tmp_path):
-    command = [*UNDERRUN, "profile", "--output", tmp_path / "out", JOB_PYTHON, RUNS, "runs_on"]
-    with Program(command, tmp_path / "log", ENV) as program:
+    with interruptible(tmp_path, "runs_on") as program:
         program.wait_for("begun to train")
+        [job] = [c for c in psutil.Process(program.pid).children() if "runs_on" in c.cmdline()]
         program.process.send_signal(signal.SIGINT)
+        wait_until(lambda: not job.is_running())
+        while program.process.poll() is None:  # An impatient user, while the report is made.
+            program.process.send_signal(signal.SIGTERM)
+            time.sleep(0.05)
         assert program.wait() == -signal.SIGINT
     assert "KeyboardInterrupt" in program.output and record(tmp_path)["state"] == "done"
 
@@ -97,8 +108,7 @@ def test_for_ends_a_shell_script_and_its_children(tmp_path):
 
 
 def test_a_job_that_is_interrupted_in_a_hang_gets_that_verdict(tmp_path):
-    command = [*UNDERRUN, "profile", "--output", tmp_path / "out", JOB_PYTHON, RUNS, "hangs"]
-    with Program(command, tmp_path / "log", ENV) as program:
+    with interruptible(tmp_path, "hangs") as program:
         wait_until(lambda: "underrun: hang: " in program.output, "the hang", timeout_s=200)
         program.process.send_signal(signal.SIGINT)
         assert program.wait() == -signal.SIGINT
@@ -125,6 +135,20 @@ def test_a_job_that_never_trains_keeps_its_streams_and_leaves_no_folder(tmp_path
     result = underrun("profile", sys.executable, "-c", code, input="text", cwd=tmp_path)
     assert (result.returncode, result.stdout) == (3, "TEXT\n")
     assert "no process took a training step" in result.stderr and not list(tmp_path.iterdir())
+
+
+def test_a_stderr_that_fails_changes_neither_the_status_nor_the_folder(tmp_path):
+    command = [*UNDERRUN, "profile", "--output", tmp_path / "out", JOB_PYTHON, RUNS, "three_steps"]
+    with open("/dev/full", "w") as full:
+        assert subprocess.call(command, stderr=full, env={**ENV, "PYTHONUNBUFFERED": ""}) == 0
+    assert record(tmp_path)["state"] == "done"
+
+
+def test_the_job_may_make_the_folder_itself_and_keeps_its_files(tmp_path):
+    script = f"mkdir out && echo mine > out/report.html && {JOB_PYTHON} {RUNS} three_steps"
+    assert profile(tmp_path, "sh", "-c", script, cwd=tmp_path).returncode == 0
+    assert (tmp_path / "out" / "report.html").read_text() == "mine\n"
+    assert len(list((tmp_path / "out").glob("*/report.html"))) == 1
 
 
 def test_a_folder_that_holds_files_is_refused_before_the_job_starts(tmp_path):

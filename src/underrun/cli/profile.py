@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
 import tempfile
 import time
@@ -48,31 +49,29 @@ def command(output: Path | None, limit: str | None, arguments: tuple[str, ...]) 
     limit_s = (
         None if limit is None else values.parse_argument("--for", limit, values.duration("1s"))
     )
-    folder = _claim(output)
+    folder = _checked(output)
     # TMPDIR may be too long a path for a socket.
     with tempfile.TemporaryDirectory(None, "underrun-", "/tmp", ignore_cleanup_errors=True) as name:
         try:
             status, gather = asyncio.run(run.watch(arguments, Path(name), limit_s, _say))
         except OSError as error:
-            _remove_if_empty(folder)
             refuse_to_run(arguments[0], error)
         try:
-            _conclude(gather(), folder)
+            _conclude(gather(), Path(name, "result"), folder)
         except (UnderrunError, OSError) as error:  # The exit status stays the job's.
-            _say(f"No verdict: {error}")
-    _remove_if_empty(folder)
+            _say(f"No report: {error}")
+        except SystemExit:  # rich exits when its pipe has closed.
+            pass
     job.exit_as(status)
 
 
-def _claim(chosen: Path | None) -> Path:
-    """Made before the job starts, so that a wrong name does not cost a run."""
+def _checked(chosen: Path | None) -> Path:
+    """A wrong name must not cost a run. The folder is made only afterwards, unseen by the job."""
     folder = chosen or Path(time.strftime("underrun-%Y%m%d-%H%M%S"))
     try:
-        if chosen is None and folder.exists():
-            return Path(tempfile.mkdtemp(prefix=f"{folder}-", dir="."))
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        if any(folder.iterdir()):
+        nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+        tempfile.TemporaryFile(dir=nearest).close()
+        if chosen and _holds_files(folder):
             raise UsageError(printable(f"{folder} is not empty. Name a new folder with --output."))
     except OSError as error:
         problem = f"Cannot write to {folder}: {error.strerror}. Name another folder with --output."
@@ -80,25 +79,30 @@ def _claim(chosen: Path | None) -> Path:
     return folder
 
 
-def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()
+def _holds_files(folder: Path) -> bool:
+    return folder.exists() and any(folder.iterdir())
 
 
-def _conclude(found: list[Evidence], folder: Path) -> None:
+def _conclude(found: list[Evidence], scratch: Path, folder: Path) -> None:
+    """The verdict is printed though the folder cannot be written, and the reverse."""
     from underrun.report.captures import print_capture  # The job need not wait for these imports.
 
     if not found:
         _say(NO_STEPS)
         return
-    capture = _judge(found[0], folder)
-    click.echo(err=True)
-    print_capture(capture, common.console(stderr=True))
-    click.echo(err=True)
-    for other in found[1:]:
-        capture = _judge(other, place := folder / other.capture.id)
-        what = f"Process {capture.pids[0]}" if capture.trigger == "manual" else capture.trigger
-        _say(f"Also {place / REPORT_FILE}. {what}: {capture.outcome[1]}.")
+    if _holds_files(folder):  # The job, or another run, has put them there meanwhile.
+        folder /= found[0].capture.id
+    try:
+        capture = _judge(found[0], scratch)
+        others = [_judge(other, scratch / other.capture.id) for other in found[1:]]
+        click.echo(err=True)
+        print_capture(capture, common.console(stderr=True))
+        click.echo(err=True)
+    finally:
+        shutil.copytree(scratch, folder, dirs_exist_ok=True)
+    for other in others:
+        what = f"Process {other.pids[0]}" if other.trigger == "manual" else other.trigger
+        _say(f"Also {folder / other.id / REPORT_FILE}. {what}: {other.outcome[1]}.")
     _say(f"The report is {folder / REPORT_FILE}")
 
 

@@ -1,5 +1,6 @@
 """`underrun run`."""
 
+import errno
 import os
 import secrets
 import shlex
@@ -50,6 +51,8 @@ def command(socket: Path | None, job: tuple[str, ...]) -> None:
 def refuse_to_run(program: str, error: OSError) -> NoReturn:
     """Exits as a shell would."""
     remedy = "Check its name and PATH"
+    if error.errno == errno.ENOEXEC:
+        remedy = "If it is a script, begin it with a line such as #!/bin/sh"
     if program.endswith(".py"):
         remedy = f"To run a script, put `python` before it: python {shlex.quote(program)}"
     click.echo(printable(f"underrun: Cannot run {program}: {error.strerror}. {remedy}."), err=True)

@@ -43,6 +43,8 @@ def gather(monitor: Monitor, watcher: Watcher, ending: str, failed: bool) -> lis
     """The capture to show first, then those of processes beside it and of faults that passed."""
     layout = Layout(monitor.settings.data_dir)
     parts = _parts(watcher, layout, monitor.settings.data_dir / EXITS)
+    if not parts and watcher.have_stepped:
+        raise UnderrunError("the job ended before it could be captured. Let it run for longer.")
     # A launcher that restarts its ranks gives several processes for each.
     ranks = {p.recording.rank: p for p in parts if (p.recording.world_size or 1) > 1}
     groups = [[part] for part in parts if (part.recording.world_size or 1) == 1]

@@ -6,7 +6,6 @@ import os
 import resource
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
@@ -16,22 +15,25 @@ import psutil
 GRACE_S = 10.0
 """Between SIGTERM and SIGKILL."""
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
-_FORWARDED = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FORWARDED = (
+    *_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2,
+    signal.SIGALRM,
+)  # fmt: skip
 
 
 def start(command: Sequence[str], environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":
-    """Raises `OSError` if it cannot be run. Our own descriptors close as it starts."""
-    loop = asyncio.get_running_loop()
+    """Raises `OSError` if it cannot be run. Once it has ended, signals cannot cost the verdict."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, the status would be lost.
+    job = subprocess.Popen(command, env=environment, close_fds=False)  # Python's own still close.
 
-    def forward(number: int) -> None:
+    def forward(number: int, _frame: object) -> None:
         # The terminal sends these to the job too, and a second would interrupt its clean-up.
         if not (number in _FROM_THE_KEYBOARD and _is_in_the_foreground()):
             job.send_signal(number)
 
     for number in _FORWARDED:
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup. The job inherits that.
-            loop.add_signal_handler(number, forward, number)
-    job = subprocess.Popen(command, env=environment, close_fds=False)
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, forward)
     return job
 
 
@@ -53,7 +55,8 @@ def exit_as(status: int) -> NoReturn:
         with contextlib.suppress(OSError):  # SIGKILL has no handler.
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
-    sys.exit(status if status >= 0 else 128 - status)
+    # With `sys.exit`, a stderr that cannot be flushed would turn the status into 120.
+    os._exit(status if status >= 0 else 128 - status)
 
 
 def _signal(processes: list[psutil.Process], number: int) -> None:

@@ -38,9 +38,10 @@ async def watch(
         while child.poll() is None and time.monotonic() - began < (limit_s or math.inf):
             watcher.check()
             await asyncio.sleep(POLL_S)
-        if stopped := child.returncode is None:
+        if child.returncode is None:
             watcher.capture()  # SIGTERM leaves most jobs no time to hand over their history.
             await watcher.finish_captures(LAST_CAPTURE_S)
+        if stopped := child.poll() is None:
             await job.stop(child)
         status = child.wait()
         ending = f"{_ending(status, stopped)} after {duration(time.monotonic() - began)}"

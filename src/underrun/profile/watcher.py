@@ -39,7 +39,7 @@ class Watcher:
         self.captures: list[Capture] = []
         """Oldest first. One whose analysis failed still has its evidence."""
         self._monitor, self._say = monitor, say
-        self._have_stepped: set[int] = set()
+        self.have_stepped: set[int] = set()
         self._gap_s = FIRST_TRACE_S
         self._trace_at = 0.0
         monitor.captures.listeners.append(self._on_capture)
@@ -49,10 +49,10 @@ class Watcher:
         now, registry = time.monotonic(), self._monitor.registry
         self.processes |= registry.processes
         training = {pid for pid, process in registry.processes.items() if process.progress.steps}
-        if training - self._have_stepped:
-            if not self._have_stepped:
+        if training - self.have_stepped:
+            if not self.have_stepped:
                 self._say("The job has begun to train. Its verdict follows when it ends.")
-            self._have_stepped |= training
+            self.have_stepped |= training
             self._gap_s, self._trace_at = FIRST_TRACE_S, now + FIRST_TRACE_S
         if training and now >= self._trace_at:
             self._gap_s = min(self._gap_s * GROWTH, LONGEST_GAP_S)
