@@ -68,7 +68,7 @@ class Events:
         if which.dtype == bool and which.all():
             return self
         index = np.flatnonzero(which) if which.dtype == bool else which
-        return Events(self.names, *(getattr(self, f.name)[index] for f in fields(self)[1:]))
+        return Events(self.names, *(getattr(self, f.name).take(index) for f in fields(self)[1:]))
 
     @property
     def duration(self) -> Floats:
@@ -79,13 +79,14 @@ class Events:
         return Intervals.of(self.start, self.end)
 
     def is_named(self, pattern: str) -> Mask:
-        return self.names.matching(pattern)[self.name]
+        matches = self.names.matching(pattern)
+        return matches.take(self.name) if matches.any() else np.zeros(len(self), bool)
 
     def named(self, pattern: str) -> "Events":
         return self[self.is_named(pattern)]
 
     def is_kind(self, *kinds: Kind) -> Mask:
-        return np.isin(np.arange(len(Kind)), kinds)[self.kind]
+        return np.isin(np.arange(len(Kind)), kinds).take(self.kind)
 
     def of_kind(self, *kinds: Kind) -> "Events":
         return self[self.is_kind(*kinds)]

@@ -1,6 +1,7 @@
 """The command line: one thin module per command, imported only when it runs."""
 
 import importlib
+import os
 import sys
 
 import click
@@ -24,6 +25,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
+        if cmd_name in ("analyze", "compare"):  # numpy would start a spinning thread on each core.
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         command: click.Command = importlib.import_module(f"underrun.cli.{cmd_name}").command
         return command
 
