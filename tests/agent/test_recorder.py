@@ -23,8 +23,7 @@ class Job:
         self.evaluation.note_fetch(loader, with_grad)
         began = self.recorder.mark()
         self.now += seconds
-        if not self.evaluation.active:
-            self.recorder.charge_wait(loader, began, False)
+        self.recorder.end_wait(loader, began, None, False)
 
     def spend(self, phase, seconds, inside=lambda: None):
         began = self.recorder.mark()

@@ -47,12 +47,13 @@ class Agent:
     def stepped(self, source: int) -> None:
         """`source` is the id of an optimizer or a CUDA graph, or `EXPLICIT`."""
         if self._sources.counts(source):
-            self.evaluation.end()
+            if self.recorder.evaluating:
+                self.evaluation.end()
             self.recorder.end_step()
             if self.periodic_work_due:
                 self._do_periodic_work()
-            if self.tracer is not None:
-                self.tracer.at_step()
+            if (tracer := self.tracer) and (tracer.script or tracer.requested):
+                tracer.at_step()
 
     def step(self, samples: object) -> None:
         if isinstance(samples, (int, Integral)):
@@ -66,7 +67,7 @@ class Agent:
         """Keeps a trace from running on into an evaluation pass, where no step would end it."""
         if self.tracer is None:
             return
-        if not self.evaluation.active:
+        if not self.recorder.evaluating:
             self.tracer.cut_if_overdue()
             return
         self.tracer.interrupt("the job began an evaluation pass")

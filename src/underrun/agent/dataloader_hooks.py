@@ -10,7 +10,7 @@ import torch
 from torch import is_grad_enabled
 from torch.utils.data import dataloader
 
-from . import stacks
+from . import get_ident, stacks
 from .core import Agent
 from .imports import when_imported
 from .patching import After, observe
@@ -36,13 +36,23 @@ def _evaluating(agent: Agent, module: object, *_: object) -> None:
         agent.between_steps()
 
 
-def _fetching(agent: Agent, iterator: object) -> After | None:
-    if not agent.recorder.on_training_thread():
+def _fetching(agent: Agent, iterator: object, loader: LoaderTimes | None = None) -> After | None:
+    """Of a batch, or with `loader` of its epoch's start. It makes few calls, as each takes time."""
+    recorder, restart = agent.recorder, True
+    if recorder.thread != get_ident():
         return None
-    fields = vars(iterator)  # Not attributes: a subclass may lack them, or compute them.
-    loader = _loader(agent.recorder, fields, prefix="_")
-    loader.batches += 1
-    return _waiting(agent, loader, restart=not fields.get("_num_yielded"))
+    if loader is None:
+        fields = vars(iterator)  # Not attributes: a subclass may lack them, or compute them.
+        loader = recorder.loaders.get(id(fields.get("_dataset"))) or _loader(recorder, fields, "_")
+        loader.batches += 1
+        restart = not fields.get("_num_yielded")
+    if recorder.phase == "data":  # A dataset that reads from a loader of its own.
+        return None
+    agent.evaluation.note_fetch(loader, is_grad_enabled())
+    if recorder.evaluating or (agent.tracer and agent.tracer.script):
+        agent.between_steps()
+    outer, recorder.phase = recorder.phase, "data"
+    return partial(recorder.end_wait, loader, recorder.mark(), outer, restart)
 
 
 def _starting_epoch(agent: Agent, source: object) -> After | None:
@@ -54,23 +64,7 @@ def _starting_epoch(agent: Agent, source: object) -> After | None:
     loader.facts["persistent"] = bool(fields.get("persistent_workers"))
     loader.facts["batch_size"] = batch_size if type(batch_size) is int else None
     loader.restarts += 1
-    return _waiting(agent, loader, restart=True)
-
-
-def _waiting(agent: Agent, loader: LoaderTimes, restart: bool) -> After | None:
-    recorder, evaluation = agent.recorder, agent.evaluation
-    if recorder.phase == "data":  # A dataset that reads from a loader of its own.
-        return None
-    evaluation.note_fetch(loader, is_grad_enabled())
-    agent.between_steps()
-    began, outer = recorder.mark(), recorder.enter("data")
-
-    def after_fetch() -> None:
-        recorder.leave(outer)
-        if not evaluation.active:
-            recorder.charge_wait(loader, began, restart)
-
-    return after_fetch
+    return _fetching(agent, source, loader)
 
 
 def _loader(recorder: Recorder, fields: dict[str, Any], prefix: str) -> LoaderTimes:

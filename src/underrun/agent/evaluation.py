@@ -14,28 +14,22 @@ MAX_OCCASIONAL_BATCHES = 2
 class EvaluationDetector:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._began: float | None = None
+        self._began = 0.0
         self._has_training_loader = False
-        self._fetches: dict[LoaderTimes, tuple[int, int]] = {}
-        """The step of each loader's last batch, and an occasional loader's batches in that step."""
         self._signs: dict[int, tuple[int, bool]] = {}
         """The step in which each source last gave a sign, and whether it does so routinely."""
 
-    @property
-    def active(self) -> bool:
-        return self._began is not None
-
     def note_fetch(self, loader: LoaderTimes, with_grad: bool) -> None:
-        steps = self._recorder.steps
-        last_step, occasional = self._fetches.get(loader, (-2, 0))
-        if last_step < steps:
-            occasional = 0 if last_step == steps - 1 else 1
+        steps, occasional = self._recorder.steps, loader.occasional
+        if loader.last_step < steps:
+            occasional = 0 if loader.last_step == steps - 1 else 1
         elif occasional:
             occasional += 1
-        self._fetches[loader] = steps, occasional
+        loader.last_step, loader.occasional = steps, occasional
         if with_grad and not occasional:
             self._has_training_loader = True
-            self.end()
+            if self._recorder.evaluating:
+                self.end()
         elif not with_grad or (occasional > MAX_OCCASIONAL_BATCHES and self._has_training_loader):
             self.note_sign(loader)
 
@@ -51,10 +45,10 @@ class EvaluationDetector:
             if len(self._signs) > MAX_SIGNS:
                 self._signs.clear()
             self._signs[id(source)] = steps, routine
-        if not routine and steps > 1 and self._began is None:
-            self._began = self._recorder.mark()
+        if not routine and steps > 1 and not self._recorder.evaluating:
+            self._began, self._recorder.evaluating = self._recorder.mark(), True
 
     def end(self) -> None:
-        began, self._began = self._began, None
-        if began is not None:
-            self._recorder.charge("evaluation", began)
+        if self._recorder.evaluating:
+            self._recorder.evaluating = False
+            self._recorder.charge("evaluation", self._began)

@@ -14,7 +14,6 @@ from typing import Any, Protocol
 from .. import protocol
 from ..protocol import ProtocolError
 from . import channel, failures, thread
-from .evaluation import EvaluationDetector
 from .recorder import Recorder
 from .reports import Reporter
 from .request import CaptureState, Request
@@ -31,7 +30,6 @@ class Watched(Protocol):
     """What the link needs of the rest of the agent."""
 
     recorder: Recorder
-    evaluation: EvaluationDetector
     identity: dict[str, Any]
     usage: dict[str, Any]
     periodic_work_due: bool
@@ -44,7 +42,7 @@ class Watched(Protocol):
 class Link:
     def __init__(self, agent: Watched) -> None:
         self._agent = agent
-        self._reporter = Reporter(agent.recorder, agent.evaluation)
+        self._reporter = Reporter(agent.recorder)
         self._channel: channel.Channel | None = None
         self._capture: CaptureState | None = None
         self._report_at = self._retry_at = 0.0

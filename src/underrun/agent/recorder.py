@@ -33,6 +33,8 @@ class LoaderTimes:
         self.facts = facts
         self.batches = self.restarts = 0
         self.wait_s = 0.0
+        self.last_step, self.occasional = -2, 0
+        """The step of its last batch, and its batches in that step if it gave none just before."""
 
 
 class Recorder:
@@ -47,6 +49,7 @@ class Recorder:
         self.step_ended_at = self.progressed_at = clock()
         self.phase: str | None = None
         """What the training thread is inside of now."""
+        self.evaluating = False
         self.loaders: dict[int, LoaderTimes] = {}
         self.sites: dict[str, Stack] = {}
         """Where the job last saved a checkpoint, and last compiled."""
@@ -63,8 +66,8 @@ class Recorder:
         now, spent = self._clock(), self._spent
         spent["gc"] = gc_total_s[0] - self._gc_before_s
         *columns, own_s = spent.values()
-        duration = max(now - self.step_ended_at - spent["evaluation"] - own_s, 0.0)
-        row = ROW.pack(now, duration, *columns, self._slowest_loader)
+        duration = now - self.step_ended_at - spent["evaluation"] - own_s
+        row = ROW.pack(now, duration if duration > 0 else 0.0, *columns, self._slowest_loader)
         # With no call between them, no signal or other thread can part these three lines.
         start = self.steps % CAPACITY * ROW.size
         self._ring[start : start + ROW.size] = row
@@ -78,12 +81,17 @@ class Recorder:
 
     def charge(self, account: str, since: float) -> float:
         """Attributes the time since a mark that nothing else has taken, and returns it."""
-        seconds = max(self.mark() - since, 0.0)
+        if (seconds := self.mark() - since) <= 0:
+            return 0.0
         self._attributed_s += seconds
         self._spent[account] += seconds
         return seconds
 
-    def charge_wait(self, loader: LoaderTimes, since: float, restart: bool) -> None:
+    def end_wait(self, loader: LoaderTimes, since: float, outer: str | None, restart: bool) -> None:
+        """Leaves the phase `data`. A wait in an evaluation pass is charged with that pass."""
+        self.phase, self.progressed_at = outer, self._clock()
+        if self.evaluating:
+            return
         seconds = self.charge("data", since)
         loader.wait_s += seconds
         if restart:

@@ -15,7 +15,6 @@ from ..frames import is_library
 from ..protocol import PHASES, STEP_BUCKETS_S, STEP_COLUMNS, Message
 from . import stacks
 from .descriptors import Descriptor
-from .evaluation import EvaluationDetector
 from .recorder import ROW, Recorder
 
 SAMPLE_PERIOD_S = 0.2
@@ -28,8 +27,8 @@ CHECKPOINT_PROGRESS_BYTES = 4096
 
 
 class Reporter:
-    def __init__(self, recorder: Recorder, evaluation: EvaluationDetector) -> None:
-        self._recorder, self._evaluation = recorder, evaluation
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._sampler = stacks.Sampler()
         self._jitter = Random()  # The job's own random state is not ours to advance.
         self._sampled_at = self._moved_at = perf_counter()
@@ -46,7 +45,7 @@ class Reporter:
         weight_s, self._sampled_at = now - self._sampled_at, now
         moved = self._sampler.sample(self._training_thread(), now, weight_s, self._phase())
         # In a step a moving stack proves nothing: it may be polling for what never comes.
-        if moved and (recorder.phase or self._evaluation.active) and recorder.phase != "data":
+        if moved and (recorder.phase or self._recorder.evaluating) and recorder.phase != "data":
             self._moved_at = now
         overdue = 0 < now - recorder.step_ended_at - 2 * self._usual_step_s < DENSE_FOR_S
         period_s = DENSE_SAMPLE_PERIOD_S if dense or overdue else SAMPLE_PERIOD_S
@@ -69,7 +68,7 @@ class Reporter:
             "recent_step_s": recorder.recent_step_s() or None,
             "phase_seconds": dict(zip(PHASES, self._phase_seconds)),
             "samples": recorder.samples,
-            "evaluating": self._evaluation.active,
+            "evaluating": self._recorder.evaluating,
             **self._ages(),
         }
 
@@ -143,7 +142,7 @@ class Reporter:
 
     def _phase(self) -> str | None:
         phase = self._recorder.phase
-        return "evaluation" if self._evaluation.active and phase in (None, "data") else phase
+        return "evaluation" if self._recorder.evaluating and phase in (None, "data") else phase
 
     def _training_thread(self) -> int:
         return self._recorder.thread or main_thread().ident or 0

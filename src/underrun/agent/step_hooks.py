@@ -16,6 +16,7 @@ from .failures import guarded
 from .imports import when_imported
 from .patching import After, observe
 
+_ALIKE_CALLS = 3
 _MAX_PIECES = 256
 """So that a job with no autograd, which replaces its parameters, goes on being counted."""
 _HOOK_KEY = -1
@@ -32,7 +33,7 @@ def install(agent: Agent) -> None:
 
 
 def _watch_optimizers(agent: Agent, graphs: _CudaGraphs) -> None:
-    compiling, pieces = [""], _PiecewiseUpdates()
+    compiling, stepped = [""], _OptimizerCalls(agent, graphs).ended
 
     def note_compilation(code: CodeType, *_: object) -> None:
         compiling[0] = f"{code.co_filename}:{code.co_name}"
@@ -40,10 +41,6 @@ def _watch_optimizers(agent: Agent, graphs: _CudaGraphs) -> None:
     def is_after_a_graph_break() -> bool:
         """Whether dynamo has only the end of the optimizer's `step` wrapper left to compile."""
         return "optim/optimizer.py:torch_dynamo_resume_in_wrapper" in compiling[0]
-
-    def stepped(optimizer: object) -> None:
-        if not (graphs.takes_the_step() or pieces.continues_an_update(optimizer)):
-            agent.stepped(id(optimizer))
 
     def after_step(optimizer: object, _args: object, _kwargs: object) -> None:
         if not is_dynamo_compiling():
@@ -60,28 +57,38 @@ def _watch_optimizers(agent: Agent, graphs: _CudaGraphs) -> None:
     )
 
 
-class _PiecewiseUpdates:
-    """ZeRO calls one optimizer several times in a step, each time with other parameters."""
+class _OptimizerCalls:
+    """Tells which calls end a step. ZeRO makes several in one, each with other parameters."""
 
-    def __init__(self) -> None:
-        self._begun_by = (0, 0)
+    def __init__(self, agent: Agent, graphs: _CudaGraphs) -> None:
+        self._agent, self._graphs = agent, graphs
+        self._optimizer = self._first = 0
         """The ids of the optimizer and of its first parameter, at the step's first call."""
-        self._nodes = self._nodes_in_a_step = self._pieces = 0
+        self._nodes = self._nodes_in_a_step = self._pieces = self._alike = 0
 
-    def continues_an_update(self, optimizer: object) -> bool:
-        """Whether the parameters are others, and too few autograd nodes came for a forward pass."""
-        first = None
+    def ended(self, optimizer: object) -> None:
+        if self._graphs.latest is not None and self._graphs.takes_the_step():
+            return
+        first = 0
         for group in vars(optimizer).get("param_groups", ()):
             if type(parameters := group.get("params")) is list and parameters:
-                first = parameters[0]
+                first = id(parameters[0])
                 break
-        nodes, (begun_by, first_then) = kineto.autograd_nodes(), self._begun_by
-        made = nodes - self._nodes
-        has_others = id(optimizer) == begun_by and id(first) != first_then
+        self._alike = self._alike + 1 if first == self._first else 0
+        if self._alike > _ALIKE_CALLS:  # The usual job, which need not pay for counting nodes.
+            self._nodes_in_a_step = 0
+        elif self._continues_an_update(id(optimizer), first):
+            return
+        self._agent.stepped(id(optimizer))
+
+    def _continues_an_update(self, optimizer: int, first: int) -> bool:
+        """Whether the parameters are others, and too few autograd nodes came for a forward pass."""
+        nodes = kineto.autograd_nodes()
+        made, has_others = nodes - self._nodes, optimizer == self._optimizer and not self._alike
         if has_others and 2 * made <= self._nodes_in_a_step and self._pieces < _MAX_PIECES:
             self._pieces += 1
             return True
-        self._begun_by = id(optimizer), id(first)
+        self._optimizer, self._first = optimizer, first
         self._nodes, self._nodes_in_a_step, self._pieces = nodes, made, 0
         return False
 
@@ -91,18 +98,18 @@ class _CudaGraphs:
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self._latest: int | None = None
+        self.latest: int | None = None
         self._with_a_step: set[int] = set()
 
     def capturing(self, graph: object, *_: object) -> None:
-        self._latest = id(graph)
+        self.latest = id(graph)
         self._with_a_step.discard(id(graph))
 
     def takes_the_step(self) -> bool:
         """Whether a step is only being captured into a graph, and not run."""
-        if self._latest is None or not cuda.capturing_a_graph():
+        if self.latest is None or not cuda.capturing_a_graph():
             return False
-        self._with_a_step.add(self._latest)
+        self._with_a_step.add(self.latest)
         return True
 
     def replaying(self, graph: object) -> After | None:

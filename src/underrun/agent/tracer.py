@@ -24,8 +24,8 @@ class Tracer:
     def __init__(self, recorder: Recorder, identity: dict[str, Any]) -> None:
         self.guards = Guards(recorder)
         self._recorder, self._identity = recorder, identity
-        self._requested: CaptureState | None = None
-        self._script: Script | None = None
+        self.requested: CaptureState | None = None
+        self.script: Script | None = None
         self._lock = threading.RLock()
         self._stop_at_once: Interrupted | None = None
         """Another thread waits for this to be thrown into the script."""
@@ -39,26 +39,26 @@ class Tracer:
         parent.reminder.cancel()
         if session := parent._session:
             session.undo_patches()
-        parent._script = parent._requested = None
+        parent.script = parent.requested = None
 
     @property
     def _session(self) -> kineto.Session | None:
-        script = self._script
+        script = self.script
         return script.session if script else None
 
     # On the agent's thread
 
     def request(self, capture: CaptureState) -> None:
-        self._requested = capture
+        self.requested = capture
 
     def watch(self) -> None:
-        script, session = self._script, self._session
+        script, session = self.script, self._session
         if not (script and session and (self._stop_at_once or perf_counter() > script.overdue_at)):
             self.reminder.cancel()
             return
         self.reminder.remind(session.thread)
         if session.thread != self._recorder.thread:  # Only its own thread can stop it.
-            for capture in (script.capture, self._requested):
+            for capture in (script.capture, self.requested):
                 if capture and not capture.finished:
                     capture.finish("no trace, as training moved to another thread during one")
         if script.capture.finished and session.python_calls:
@@ -67,12 +67,10 @@ class Tracer:
     # On the training thread
 
     def at_step(self) -> None:
-        if self._script is None and self._requested is None:
-            return
         if kineto.in_backward():
-            if self._script is None and (capture := self._requested):
+            if self.script is None and (capture := self.requested):
                 capture.finish("no trace, as the job's steps end inside backward")
-                self._requested = None
+                self.requested = None
         elif not cuda.capturing_a_graph():
             self._advance(None)
 
@@ -83,7 +81,7 @@ class Tracer:
 
     def cut_if_overdue(self) -> None:
         """A thread that only waits records nothing, so its long step may as well be kept."""
-        script = self._script
+        script = self.script
         if script is None:
             return
         if self._stop_at_once or (
@@ -152,9 +150,9 @@ class Tracer:
 
     def _advance(self, interruption: Interrupted | None) -> None:
         with self._lock:
-            if self._script is None and interruption is None:
+            if self.script is None and interruption is None:
                 self._begin_script()
-            script = self._script
+            script = self.script
             if script is None or not self._may_advance(script):
                 return
             began = self._recorder.mark()
@@ -177,9 +175,9 @@ class Tracer:
                     self._end_script(script)
 
     def _begin_script(self) -> None:
-        if capture := self._requested:
+        if capture := self.requested:
             parts = (self._recorder, self.guards, self._identity, self.before_fork)
-            self._script, self._requested = Script(capture, *parts), None
+            self.script, self.requested = Script(capture, *parts), None
 
     def _may_advance(self, script: Script) -> bool:
         session = script.session
@@ -210,7 +208,7 @@ class Tracer:
                 capture.notes.append("no trace, as the job was interrupted during it")
         if capture.finished:
             capture.discard_trace()
-        self._script, capture.finished = None, True
+        self.script, capture.finished = None, True
 
 
 class _ThreadWatch:
