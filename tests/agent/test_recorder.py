@@ -95,6 +95,7 @@ def test_accumulating_over_many_batches_of_two_loaders_is_training(job):
 def test_the_ring_gives_back_the_steps_that_it_still_holds(extra, first, short_by):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "CAPACITY", 8)
+        patch.setattr(module, "BATCH", 4)
         job = Job()
         for _ in range(extra):
             job.step()

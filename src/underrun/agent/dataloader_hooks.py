@@ -42,7 +42,7 @@ def _fetching(agent: Agent, iterator: object, loader: LoaderTimes | None = None)
     if recorder.thread != get_ident():
         return None
     if loader is None:
-        fields = vars(iterator)  # Not attributes: a subclass may lack them, or compute them.
+        fields = iterator.__dict__  # Not attributes: a subclass may lack them, or compute them.
         loader = recorder.loaders.get(id(fields.get("_dataset"))) or _loader(recorder, fields, "_")
         loader.batches += 1
         restart = not fields.get("_num_yielded")
@@ -51,8 +51,8 @@ def _fetching(agent: Agent, iterator: object, loader: LoaderTimes | None = None)
     agent.evaluation.note_fetch(loader, is_grad_enabled())
     if recorder.evaluating or (agent.tracer and agent.tracer.script):
         agent.between_steps()
-    outer, recorder.phase = recorder.phase, "data"
-    return partial(recorder.end_wait, loader, recorder.mark(), outer, restart)
+    began, outer, recorder.phase = recorder.mark(), recorder.phase, "data"
+    return lambda: recorder.end_wait(loader, began, outer, restart)
 
 
 def _starting_epoch(agent: Agent, source: object) -> After | None:

@@ -10,16 +10,20 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from ..protocol import PHASES, STEP_COLUMNS
+from ..protocol import STEP_COLUMNS
 from . import get_ident
 from .stacks import Stack
 
 ROW = struct.Struct(f"<{len(STEP_COLUMNS)}d")
 CAPACITY = 65_536
 """Steps kept: over two minutes of the shortest that we expect, in 4.5 MiB."""
+BATCH = 128
+"""Steps packed at once. The job's work leaves our code cold, and a loop runs it thrice as fast."""
 
-_ACCOUNTS = dict.fromkeys((*PHASES, "restart", "agent"), 0.0)
-"""The columns between `duration` and `loader`, then the agent's own time, which is no column."""
+_NOTHING = dict.fromkeys((*STEP_COLUMNS[4:-1], "agent"), 0.0)
+"""What few steps spend time on: the columns between `gc` and `loader`, and the agent itself."""
+_Step = tuple[float, float, float, float, dict[str, float], int]
+"""Its end and start, the seconds of `data` and `gc`, the other seconds, and its slowest loader."""
 
 gc_total_s = [0.0]
 """A collection on any thread holds the GIL, and so the training thread."""
@@ -38,9 +42,6 @@ class LoaderTimes:
 
 
 class Recorder:
-    _longest_wait_s: float
-    _slowest_loader: int
-
     def __init__(self, clock: Callable[[], float] = perf_counter) -> None:
         self.steps = 0
         self.samples: int | None = None
@@ -56,24 +57,29 @@ class Recorder:
         self._clock = clock
         self._attributed_s = 0.0
         self._ring = bytearray()
-        self._begin_step()
+        self._packed = 0
+        self._unpacked: list[_Step] = []
+        # Of the step under way:
+        self._spent, self._gc_before_s = _NOTHING, gc_total_s[0]
+        self._data_s = self._longest_wait_s = 0.0
+        self._slowest_loader = -1
 
     def on_training_thread(self) -> bool:
         return get_ident() == self.thread
 
     def end_step(self) -> None:
         """Several threads may call this at once, which costs accuracy and nothing more."""
-        now, spent = self._clock(), self._spent
-        spent["gc"] = gc_total_s[0] - self._gc_before_s
-        *columns, own_s = spent.values()
-        duration = now - self.step_ended_at - spent["evaluation"] - own_s
-        row = ROW.pack(now, duration if duration > 0 else 0.0, *columns, self._slowest_loader)
-        # With no call between them, no signal or other thread can part these three lines.
-        start = self.steps % CAPACITY * ROW.size
-        self._ring[start : start + ROW.size] = row
+        now, gc_s = self._clock(), gc_total_s[0]
+        began_at, gc_in_step_s = self.step_ended_at, gc_s - self._gc_before_s
+        step = now, began_at, self._data_s, gc_in_step_s, self._spent, self._slowest_loader
+        # With no call between them, no signal or other thread can part the count from the row.
         self.steps += 1
+        self._unpacked.append(step)
+        self._spent, self._gc_before_s, self._slowest_loader = _NOTHING, gc_s, -1
+        self._data_s = self._longest_wait_s = 0.0
         self.thread, self.step_ended_at, self.phase = get_ident(), now, None
-        self._begin_step()
+        if self.steps >= self._packed + BATCH:
+            self._pack()
 
     def mark(self) -> float:
         """The clock minus the time already attributed, so that nested phases count once."""
@@ -84,18 +90,21 @@ class Recorder:
         if (seconds := self.mark() - since) <= 0:
             return 0.0
         self._attributed_s += seconds
-        self._spent[account] += seconds
+        self._add(account, seconds)
         return seconds
 
     def end_wait(self, loader: LoaderTimes, since: float, outer: str | None, restart: bool) -> None:
         """Leaves the phase `data`. A wait in an evaluation pass is charged with that pass."""
-        self.phase, self.progressed_at = outer, self._clock()
-        if self.evaluating:
+        self.phase = outer
+        now = self.progressed_at = self._clock()
+        seconds = now - self._attributed_s - gc_total_s[0] - since
+        if self.evaluating or seconds <= 0.0:
             return
-        seconds = self.charge("data", since)
+        self._attributed_s += seconds
+        self._data_s += seconds
         loader.wait_s += seconds
         if restart:
-            self._spent["restart"] += seconds
+            self._add("restart", seconds)
         if seconds > self._longest_wait_s:
             self._longest_wait_s, self._slowest_loader = seconds, loader.index
 
@@ -109,10 +118,14 @@ class Recorder:
 
     def rows(self, first: int, last: int) -> bytes:
         """The packed rows of steps `first` to `last`, counted from 1, as far as they are kept."""
+        packed, unpacked = self._packed, self._unpacked[:]
         first = max(first, 2, self.steps - CAPACITY + 1)  # Step 1 has no known start.
-        start, size = (first - 1) % CAPACITY * ROW.size, max(last - first + 1, 0) * ROW.size
+        start = (first - 1) % CAPACITY * ROW.size
+        size = max(min(last, packed) - first + 1, 0) * ROW.size
         wrapped = max(start + size - CAPACITY * ROW.size, 0)
-        return bytes(self._ring[start : start + size] + self._ring[:wrapped])
+        older = self._ring[start : start + size] + self._ring[:wrapped]
+        newer = unpacked[max(first - 1 - packed, 0) : max(last - packed, 0)]
+        return b"".join((older, _rows(newer)))
 
     def durations(self, first: int, last: int) -> list[float]:
         return [row[1] for row in ROW.iter_unpack(self.rows(first, last))]
@@ -125,10 +138,27 @@ class Recorder:
         """What the next step is likely to take. Few steps are asked, as the pace may be new."""
         return low_median(self.latest_durations(3))
 
-    def _begin_step(self) -> None:
-        self._spent = _ACCOUNTS.copy()
-        self._gc_before_s = gc_total_s[0]
-        self._longest_wait_s, self._slowest_loader = 0.0, -1
+    def _add(self, account: str, seconds: float) -> None:
+        self._spent = {**self._spent, account: self._spent[account] + seconds}
+
+    def _pack(self) -> None:
+        packed = self._packed
+        rows = _rows(self._unpacked[:BATCH])
+        start, size = packed % CAPACITY * ROW.size, len(rows)
+        if self._packed == packed:  # Or another thread has done it meanwhile.
+            self._ring[start : start + size] = rows
+            del self._unpacked[:BATCH]
+            self._packed += BATCH
+
+
+def _rows(steps: list[_Step]) -> bytes:
+    values: list[float] = []
+    for ended_at, began_at, data_s, gc_s, spent, loader in steps:
+        checkpoint_s, compile_s, evaluation_s, restart_s, own_s = spent.values()
+        duration = ended_at - began_at - evaluation_s - own_s
+        values += ended_at, duration if duration > 0.0 else 0.0, data_s, gc_s
+        values += checkpoint_s, compile_s, evaluation_s, restart_s, loader
+    return struct.pack(f"<{len(values)}d", *values)
 
 
 def low_median(values: list[float]) -> float:

@@ -64,22 +64,29 @@ class _OptimizerCalls:
         self._agent, self._graphs = agent, graphs
         self._optimizer = self._first = 0
         """The ids of the optimizer and of its first parameter, at the step's first call."""
-        self._nodes = self._nodes_in_a_step = self._pieces = self._alike = 0
+        self._nodes = self._nodes_in_a_step = self._pieces = self._alike = self._usual = 0
 
     def ended(self, optimizer: object) -> None:
         if self._graphs.latest is not None and self._graphs.takes_the_step():
             return
+        source = id(optimizer)
+        # The usual job updates the same parameters in every call, and is checked once a second.
+        is_usual = source == self._usual and not self._agent.periodic_work_due
+        if is_usual or self._ends_a_step(optimizer):
+            self._agent.stepped(source)
+
+    def _ends_a_step(self, optimizer: object) -> bool:
         first = 0
         for group in vars(optimizer).get("param_groups", ()):
             if type(parameters := group.get("params")) is list and parameters:
                 first = id(parameters[0])
                 break
         self._alike = self._alike + 1 if first == self._first else 0
-        if self._alike > _ALIKE_CALLS:  # The usual job, which need not pay for counting nodes.
-            self._nodes_in_a_step = 0
-        elif self._continues_an_update(id(optimizer), first):
-            return
-        self._agent.stepped(id(optimizer))
+        if self._alike > _ALIKE_CALLS:
+            self._usual, self._nodes_in_a_step = id(optimizer), 0
+            return True
+        self._usual = 0
+        return not self._continues_an_update(id(optimizer), first)
 
     def _continues_an_update(self, optimizer: int, first: int) -> bool:
         """Whether the parameters are others, and too few autograd nodes came for a forward pass."""

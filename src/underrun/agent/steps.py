@@ -14,6 +14,8 @@ class StepSources:
 
     def counts(self, source: int) -> bool:
         """One optimizer counts: the first, until another steps twice without it."""
+        if source == self._counted and not self._uncounted:
+            return True
         if source != self._counted and source != EXPLICIT and self._counted is not None:
             if self._counted == EXPLICIT:
                 return False
