@@ -62,7 +62,7 @@ class Link:
                 self._disconnect()
                 self._end_capture()
                 thread.wait(REPORT_PERIOD_S)
-        if self._exit_directory and self._agent.recorder.steps and not _is_loader_worker():
+        if self._exit_directory and not _is_loader_worker():
             failures.guarded(self._leave_history, self._exit_directory)
         self._exit_directory = None
 

@@ -6,6 +6,7 @@ The training thread writes and the agent's thread reads. Nothing here touches to
 from __future__ import annotations
 
 import struct
+from collections import deque
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -17,6 +18,7 @@ from .stacks import Stack
 ROW = struct.Struct(f"<{len(STEP_COLUMNS)}d")
 CAPACITY = 65_536
 """Steps kept: over two minutes of the shortest that we expect, in 4.5 MiB."""
+MAX_CALLS = 1000
 BATCH = 128
 """Steps packed at once. The job's work leaves our code cold, and a loop runs it thrice as fast."""
 
@@ -47,10 +49,12 @@ class Recorder:
         self.samples: int | None = None
         self.thread: int | None = None
         """The training thread: the one that ends the steps."""
-        self.step_ended_at = self.progressed_at = clock()
+        self.step_ended_at = self.progressed_at = self._began_at = clock()
         self.phase: str | None = None
         """What the training thread is inside of now."""
         self.evaluating = False
+        self.calls_s: deque[float] = deque(maxlen=MAX_CALLS)
+        """How long the latest calls of a model took, while those are the steps."""
         self.loaders: dict[int, LoaderTimes] = {}
         self.sites: dict[str, Stack] = {}
         """Where the job last saved a checkpoint, and last compiled."""
@@ -137,6 +141,13 @@ class Recorder:
     def recent_step_s(self) -> float:
         """What the next step is likely to take. Few steps are asked, as the pace may be new."""
         return low_median(self.latest_durations(3))
+
+    def about_work(self) -> dict[str, Any]:
+        about: dict[str, Any] = {"age_s": self._clock() - self._began_at}
+        if calls := sorted(self.calls_s):
+            latency_s = {f"p{q}": calls[len(calls) * q // 100] for q in (50, 95)}
+            about |= {"work": "inference", "latency_s": latency_s}
+        return about
 
     def _add(self, account: str, seconds: float) -> None:
         self._spent = {**self._spent, account: self._spent[account] + seconds}

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..frames import is_library
 from ..protocol import PHASES, STEP_BUCKETS_S, STEP_COLUMNS, Message
-from . import stacks
+from . import facts, stacks
 from .descriptors import Descriptor
 from .recorder import ROW, Recorder
 
@@ -69,6 +69,7 @@ class Reporter:
             "phase_seconds": dict(zip(PHASES, self._phase_seconds)),
             "samples": recorder.samples,
             "evaluating": self._recorder.evaluating,
+            **recorder.about_work(),
             **self._ages(),
         }
 
@@ -89,6 +90,8 @@ class Reporter:
             "steps": b64encode(recorder.rows(1, steps)).decode(),
             "step_columns": STEP_COLUMNS,
             "phase": self._phase(),
+            "facts": facts.gather(),
+            **recorder.about_work(),
             "loaders": [
                 {
                     **loader.facts,

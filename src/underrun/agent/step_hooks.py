@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from . import cuda, dynamo, kineto
+from . import cuda, dynamo, facts, kineto
 from .core import Agent
 from .failures import guarded
 from .imports import when_imported
@@ -76,6 +76,7 @@ class _OptimizerCalls:
             self._agent.stepped(source)
 
     def _ends_a_step(self, optimizer: object) -> bool:
+        guarded(facts.note_optimizer, optimizer)
         first = 0
         for group in vars(optimizer).get("param_groups", ()):
             if type(parameters := group.get("params")) is list and parameters:

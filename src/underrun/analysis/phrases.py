@@ -1,6 +1,7 @@
 """The phrases that rules and fixes build their sentences from."""
 
 from underrun.records.findings import Finding
+from underrun.records.history import History
 from underrun.text import counted, duration
 
 _MAX_QUOTED = 70
@@ -67,3 +68,14 @@ def pace(finding: Finding) -> str:
     m = finding.measurements
     usual = f", against {duration(m['usual_step_s'])} before" if "usual_step_s" in m else ""
     return f"The mean step is {duration(m['step_s'])}{usual}."
+
+
+def serving(history: History) -> str | None:
+    latency_s = history.latency_s
+    if not (history.window_s and "p50" in latency_s and "p95" in latency_s):
+        return None
+    return (
+        f"A call of the model takes {duration(latency_s['p50'])} at the median and "
+        f"{duration(latency_s['p95'])} at the 95th percentile, and the job makes "
+        f"{history.window_steps / history.window_s:,.1f} a second."
+    )

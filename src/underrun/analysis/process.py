@@ -106,6 +106,7 @@ def judge(
             utilization_ratio=history.utilization and round(history.utilization, 4),
             no_core_ratio=account.no_core_ratio and round(account.no_core_ratio, 4),
             most_idle_ratio=round(most_idle(history, history.utilization), 4),
+            latency_s=history.recording.latency_s,
         )
         analysis = replace(analysis, history=record)
     bound = gains.max_speedup(analysis, decision.main.cause, None)

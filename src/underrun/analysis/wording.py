@@ -40,6 +40,7 @@ def process_verdict(decision: Decision, trace: TraceAnalysis) -> Verdict:
         main.source != "trace" and main.time_us and phrases.pace(main),
         m.get("missed_by_steps")
         and f"The {counted(m['missed_by_steps'], 'traced step')} did not show it.",
+        trace.history and phrases.serving(trace.history),
         _lesser(main, decision.lesser),
         main.source == "trace" and _basis(trace),
         main.source == "trace"

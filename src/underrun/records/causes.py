@@ -43,6 +43,8 @@ CAUSES: dict[Cause, About] = {
         "Kernels are too small to keep the GPU busy", "the host issues work too slowly", _RED
     ),
     "straggler": About("One rank keeps the others waiting", "waiting for a late rank", _BLUE, True),
+    "contention": About("Another process is using the GPU", "", _BLUE),
+    "idle": About("The job holds a GPU and has nothing to do", "", _GREY),
     "hang": About("The job has stopped making steps", "", _RED),
     "memory_growth": About("Memory keeps growing", "", _RED),
     "healthy": About("The job spends its time computing", "", _GREEN, is_fault=False),

@@ -79,6 +79,8 @@ class History(Record, frozen=True):
     """How much of the window its main thread waited for a core, if the job is short of CPU."""
     most_idle_ratio: float = 1.0
     """The most of the time that its GPUs can have been waiting for the host."""
+    latency_s: dict[str, float] = {}
+    """`p50` and `p95` of its latest calls of a model, if it does not train."""
 
     @property
     def step_us(self) -> float:

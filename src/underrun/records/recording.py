@@ -1,6 +1,8 @@
 """What a capture stores beside its traces. Both are gzipped JSON, and only ever gain fields."""
 
 from underrun.records import Record
+from underrun.records.facts import JobFacts
+from underrun.records.neighbours import Neighbour
 from underrun.records.samples import GpuSample, HostSample, ProcessUsage
 
 FIRST_STEP_COLUMNS = (
@@ -81,6 +83,11 @@ class Recording(Record, frozen=True):
     """The stack of the latest `checkpoint` and `compile`."""
     rank: int | None = None
     world_size: int | None = None
+    age_s: float | None = None
+    work: str = "training"
+    latency_s: dict[str, float] = {}
+    """These three are as in `snapshot.Progress`."""
+    facts: JobFacts = JobFacts()
 
 
 class GpuPoint(Record, frozen=True, omit_defaults=True):
@@ -133,3 +140,4 @@ class NodeContext(Record, frozen=True):
     """By pid."""
     silent: dict[int, str] = {}
     """Processes whose agent did not answer, by pid, with the reason."""
+    neighbours: tuple[Neighbour, ...] = ()

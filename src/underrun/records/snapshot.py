@@ -31,6 +31,12 @@ class Progress(Record, frozen=True):
     """`p50`, `p90` and `p99` of the last 200 steps."""
     recent_step_s: float | None = None
     """The median of the last three."""
+    age_s: float | None = None
+    """Time since the process imported torch, or was forked."""
+    work: str = "training"
+    """Or `inference`, while its steps are calls of a model."""
+    latency_s: dict[str, float] = {}
+    """`p50` and `p95` of the latest of those calls."""
 
 
 class ProcessSnapshot(Record, frozen=True):

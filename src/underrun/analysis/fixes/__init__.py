@@ -15,11 +15,13 @@ from underrun.records.findings import Finding
 # Among the fixes of one finding, those that are earlier here usually gain more.
 IDS = (
     "anomaly_mode_off", "launch_blocking_off", "allocator_cache_on", "vectorize",
+    "own_gpu", "release_gpu", "restore_loader_state", "prepare_offline", "parallel_environments",
+    "move_to_process", "share_rows", "fewer_workers", "cheaper_sampler",
     "fused_optimizer", "more_workers", "persistent_workers", "longer_epochs", "more_cores",
     "cheaper_samples", "faster_storage", "cuda_graphs", "larger_batch", "mixed_precision", "tf32",
     "compile", "remove_syncs", "pin_memory", "overlap_copies", "keep_on_gpu", "move_host_work",
     "save_less_often", "collect_less_often", "remove_empty_cache", "fixed_shapes",
-    "communicate_less", "balance_ranks", "release_tensors", "check_gpu",
+    "communicate_less", "balance_ranks", "release_tensors", "check_gpu", "evaluate_less_often",
 )  # fmt: skip
 _FILES = {name: import_module(f"{__name__}.{name}") for name in IDS}
 

@@ -1,0 +1,3 @@
+"""Spend less of the job on evaluation."""
+
+ADVICE = {"evaluation": "Evaluate less often."}

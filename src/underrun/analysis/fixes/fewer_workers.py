@@ -1,0 +1,3 @@
+"""Load batches in fewer processes, where handing them over costs more than loading them."""
+
+ADVICE = {"input.handover": "Set `num_workers=0`."}

@@ -1,0 +1,3 @@
+"""Give back a GPU that has nothing to do."""
+
+ADVICE = {"idle": "End the process to give its GPU back."}

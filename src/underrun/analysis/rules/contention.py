@@ -1,0 +1,3 @@
+from underrun.analysis.rules.base import Rule
+
+RULE = Rule(lambda _: "")
