@@ -16,6 +16,8 @@ from underrun.protocol import STEP_COLUMNS
     [
         ("accumulation", {"data"}),
         ("two_optimizers", {"data"}),
+        ("critic_twice", {"data"}),
+        ("closure", {"data"}),
         ("a_call_for_each_group", {"data"}),
         ("a_call_for_each_parameter_without_autograd", {"data"}),
         ("other_parameters_in_each_step", {"data"}),

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from underrun.agent import recorder as module
 from underrun.agent.evaluation import EvaluationDetector
 from underrun.agent.recorder import ROW, LoaderTimes, Recorder
+from underrun.agent.steps import Iterations
 from underrun.protocol import STEP_COLUMNS
 
 
@@ -70,6 +71,37 @@ def test_many_batches_from_another_loader_are_evaluation(job):
     for _ in range(10):
         job.fetch(job.validation, 1)
     assert job.step()["evaluation"] == 8
+
+
+def test_a_second_tasks_batches_after_the_training_loaders_are_training(job):
+    job.fetch(job.training)
+    for _ in range(10):
+        job.fetch(job.validation, 1)
+    row = job.step()
+    assert (row["evaluation"], row["data"], row["loader"]) == (0, 10.5, 1)
+
+
+def test_training_after_inference_begins_a_new_history(job):
+    job.recorder.calls_s.extend([0.1, 0.3, 0.2])
+    assert job.recorder.about_work()["latency_s"] == {"p50": 0.2, "p95": 0.3}
+    job.recorder.end_inference()
+    assert job.recorder.about_work()["work"] == "uncounted"
+    assert job.step() is None and job.step()["duration"] == 1.25
+    assert job.recorder.about_work().keys() == {"age_s"}
+    assert job.recorder.latest_durations(10) == [1.25]
+
+
+@pytest.mark.parametrize(
+    ("updates", "steps"),
+    [([1] * 20, 20), ([2] * 20, 22), ([5] * 20, 28), ([1, 1, 2] * 10, 40), ([20] * 5, 100)],
+)
+def test_a_few_updates_on_every_batch_are_one_iteration(updates, steps):
+    iterations, counted = Iterations(), 0
+    for on_this_batch in updates:
+        counted += 1
+        for _ in range(on_this_batch - 1):
+            counted += not iterations.goes_on(counted)
+    assert counted == steps
 
 
 def test_a_sign_in_every_step_is_part_of_the_step(job):

@@ -39,6 +39,31 @@ def two_optimizers():
     idle(step + 1)
 
 
+def critic_twice():
+    """Two iterations count twice, while the agent learns the pattern."""
+    critic, actor = (torch.optim.SGD(loop.model[n].parameters(), lr=0.01) for n in (0, -1))
+    source = loop.batches()
+    for step in loop.steps():
+        batch = next(source)
+        for optimizer in (critic, critic, actor):
+            loop.learn(loop.model, optimizer, batch)
+    idle(step + 1 + 2)
+
+
+def closure():
+    optimizer, source = torch.optim.LBFGS(loop.model.parameters(), 0.01, 3), loop.batches()
+
+    def loss():
+        optimizer.zero_grad()
+        (value := loop.model(batch).square().mean()).backward()
+        return value
+
+    for step in loop.steps():
+        batch = next(source)
+        optimizer.step(loss)
+    idle(step + 1)
+
+
 def a_call_for_each_group():
     """As DeepSpeed's ZeRO stages 1 and 2 do."""
     optimizer = torch.optim.AdamW([{"params": [weight]} for weight in loop.model.parameters()])

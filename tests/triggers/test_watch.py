@@ -27,6 +27,7 @@ class Trainee:
                 steps=before.steps + (0 if evaluating else steps),
                 step_seconds=before.step_seconds + (not evaluating),
                 evaluating=evaluating,
+                phase_seconds={"evaluation": before.phase_seconds.get("evaluation", 0) + evaluating},
             )
             self.watch.observe(self.now, self.progress, busy, RULES)
             self.fired |= {name for name, state in self.states().items() if state.state == "firing"}
@@ -76,7 +77,49 @@ def test_no_window_reaches_across_missing_data():
 
 
 def test_evaluation_is_neither_a_slowdown_nor_a_drop():
-    assert not Trainee().run(200).run(600, busy=0.1, evaluating=True).run(60).fired
+    assert not Trainee().run(3000).run(600, busy=0.1, evaluating=True).run(60).fired
+
+
+@pytest.mark.parametrize(
+    ("train_s", "pass_s", "busy", "fires"),
+    [(20, 20, 0.1, True), (600, 600, 0.1, True), (200, 20, 0.0, False), (20, 60, 0.9, False)],
+)
+def test_evaluation_fires_when_it_wastes_much_of_the_job(train_s, pass_s, busy, fires):
+    trainee = Trainee()
+    for _ in range(10):
+        trainee.run(train_s).run(pass_s, busy, evaluating=True)
+    assert trainee.fired == ({"low_utilization"} if fires else set())
+
+
+def test_evaluation_that_is_long_past_fires_no_more():
+    trainee = Trainee().run(200).run(600, 0.1, evaluating=True).run(3600)
+    assert trainee.states()["low_utilization"].state == "ok"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "busy", "fired"),
+    [
+        (380, 0.0, set()),
+        (400, 0.0, {"low_utilization"}),
+        (700, "no GPU", {"hang"}),
+        (7000, 0.9, set()),
+    ],
+)
+def test_a_start_that_never_ends_fires_unless_the_gpu_is_busy(seconds, busy, fired):
+    watch = Watch()
+    for now in range(1, seconds):
+        watch.observe(now, Progress(age_s=now), busy, RULES)
+    assert {n for n, one in watch.judge(RULES, 0, 0).items() if one.state == "firing"} == fired
+    beside_one_that_steps = watch.judge(RULES, 0, 0, job_has_steps=True)
+    assert {one.state for one in beside_one_that_steps.values()} == {"waiting"}
+
+
+def test_the_pace_of_inference_is_no_baseline_for_the_training_that_follows():
+    trainee = Trainee()
+    trainee.progress = Progress(work="inference")
+    trainee.run(600, steps=100)
+    trainee.progress = replace(trainee.progress, work="training")
+    assert not trainee.run(60, busy=0.1, steps=1).run(600, steps=10).fired
 
 
 @pytest.mark.parametrize(("step_s", "stalled_s"), [(0.1, 300), (100, 500)])

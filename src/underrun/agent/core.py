@@ -11,7 +11,7 @@ from .evaluation import EvaluationDetector
 from .link import Link
 from .recorder import Recorder
 from .request import CaptureState
-from .steps import EXPLICIT, StepSources
+from .steps import EXPLICIT, Iterations, StepSources
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -21,6 +21,8 @@ class Agent:
     def __init__(self) -> None:
         self.tracer: Tracer | None = None
         """There is none in a process without torch."""
+        self.stop_counting_calls: Callable[[], None] = lambda: None
+        """Of the job's model, once it has a better source of steps."""
         self._inherited: list[object] = []
         self._reset()
 
@@ -31,7 +33,7 @@ class Agent:
         """`rank` and `world_size`, once they are known."""
         self.usage: dict[str, Any] = {}
         self.periodic_work_due = True
-        self._sources = StepSources()
+        self._sources, self._iterations = StepSources(), Iterations()
         self._link: Link | None = None
 
     def start_tracer(self, kind: Callable[[Recorder, dict[str, Any]], Tracer]) -> Tracer:
@@ -46,14 +48,21 @@ class Agent:
 
     def stepped(self, source: int) -> None:
         """`source` is the id of an optimizer or a CUDA graph, or `EXPLICIT`."""
-        if self._sources.counts(source):
-            if self.recorder.evaluating:
+        if not self._sources.counts(source):
+            return
+        recorder = self.recorder
+        if recorder.data_s or source == EXPLICIT or not self._iterations.goes_on(recorder.steps):
+            if recorder.evaluating:
                 self.evaluation.end()
-            self.recorder.end_step()
-            if self.periodic_work_due:
-                self._do_periodic_work()
-            if (tracer := self.tracer) and (tracer.script or tracer.requested):
-                tracer.at_step()
+            recorder.end_step()
+            tracer = self.tracer
+            if self.periodic_work_due or (tracer and (tracer.script or tracer.requested)):
+                self._after_step()
+
+    def model_stepped(self, in_calls_s: float) -> None:
+        self.recorder.calls_s.append(in_calls_s)
+        self.recorder.end_step()
+        self._after_step()
 
     def step(self, samples: object) -> None:
         if isinstance(samples, (int, Integral)):
@@ -61,6 +70,7 @@ class Agent:
         elif samples is not None:
             # Raising would end the job, and reading a tensor would wait for the GPU.
             failures.warn(f"samples must be an int, not a {type(samples).__name__}; it is ignored")
+        self.stop_counting_calls()
         self.stepped(EXPLICIT)
 
     def between_steps(self) -> None:
@@ -104,6 +114,12 @@ class Agent:
             failures.guarded(self.tracer.stop_for_good, "the job exited")
         if self._link is not None:
             self._link.finish()
+
+    def _after_step(self) -> None:
+        if self.periodic_work_due:
+            self._do_periodic_work()
+        if (tracer := self.tracer) and (tracer.script or tracer.requested):
+            tracer.at_step()
 
     def _do_periodic_work(self) -> None:
         """What only the training thread may do. The agent's thread asks for it once a second."""

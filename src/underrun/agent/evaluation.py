@@ -8,14 +8,15 @@ MAX_SIGNS = 4096
 ROUTINE_WITHIN_STEPS = 8
 """Steps and not seconds, so that a job's passes count the same way whatever its pace."""
 MAX_OCCASIONAL_BATCHES = 2
-"""More batches in one step, from a loader that gave none in the step before, are evaluation."""
+"""More batches between two steps, from a loader that gave none just before, are evaluation."""
 
 
 class EvaluationDetector:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._began = 0.0
-        self._has_training_loader = False
+        self._fed_step: int | None = None
+        """The last in which the training loader gave a batch."""
         self._signs: dict[int, tuple[int, bool]] = {}
         """The step in which each source last gave a sign, and whether it does so routinely."""
 
@@ -27,10 +28,10 @@ class EvaluationDetector:
             occasional += 1
         loader.last_step, loader.occasional = steps, occasional
         if with_grad and not occasional:
-            self._has_training_loader = True
+            self._fed_step = steps
             if self._recorder.evaluating:
                 self.end()
-        elif not with_grad or (occasional > MAX_OCCASIONAL_BATCHES and self._has_training_loader):
+        elif not with_grad or (occasional > MAX_OCCASIONAL_BATCHES and self._is_between_steps()):
             self.note_sign(loader)
 
     def note_sign(self, source: object) -> None:
@@ -38,6 +39,8 @@ class EvaluationDetector:
 
         Only the source's id is kept: a class may hold the job's tensors in its closures.
         """
+        if self._recorder.calls_s:  # The job does nothing else.
+            return
         steps = self._recorder.steps
         last_step, routine = self._signs.get(id(source), (-ROUTINE_WITHIN_STEPS, False))
         if last_step < steps:
@@ -52,3 +55,7 @@ class EvaluationDetector:
         if self._recorder.evaluating:
             self._recorder.evaluating = False
             self._recorder.charge("evaluation", self._began)
+
+    def _is_between_steps(self) -> bool:
+        """Batches that follow the training loader's go into the same step, as a second task's do."""
+        return self._fed_step is not None and self._fed_step < self._recorder.steps

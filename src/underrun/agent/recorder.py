@@ -62,10 +62,11 @@ class Recorder:
         self._attributed_s = 0.0
         self._ring = bytearray()
         self._packed = 0
+        self._first_timed = 2  # Step 1 has no known start.
         self._unpacked: list[_Step] = []
         # Of the step under way:
         self._spent, self._gc_before_s = _NOTHING, gc_total_s[0]
-        self._data_s = self._longest_wait_s = 0.0
+        self.data_s = self._longest_wait_s = 0.0
         self._slowest_loader = -1
 
     def on_training_thread(self) -> bool:
@@ -75,12 +76,12 @@ class Recorder:
         """Several threads may call this at once, which costs accuracy and nothing more."""
         now, gc_s = self._clock(), gc_total_s[0]
         began_at, gc_in_step_s = self.step_ended_at, gc_s - self._gc_before_s
-        step = now, began_at, self._data_s, gc_in_step_s, self._spent, self._slowest_loader
+        step = now, began_at, self.data_s, gc_in_step_s, self._spent, self._slowest_loader
         # With no call between them, no signal or other thread can part the count from the row.
         self.steps += 1
         self._unpacked.append(step)
         self._spent, self._gc_before_s, self._slowest_loader = _NOTHING, gc_s, -1
-        self._data_s = self._longest_wait_s = 0.0
+        self.data_s = self._longest_wait_s = 0.0
         self.thread, self.step_ended_at, self.phase = get_ident(), now, None
         if self.steps >= self._packed + BATCH:
             self._pack()
@@ -105,7 +106,7 @@ class Recorder:
         if self.evaluating or seconds <= 0.0:
             return
         self._attributed_s += seconds
-        self._data_s += seconds
+        self.data_s += seconds
         loader.wait_s += seconds
         if restart:
             self._add("restart", seconds)
@@ -123,7 +124,7 @@ class Recorder:
     def rows(self, first: int, last: int) -> bytes:
         """The packed rows of steps `first` to `last`, counted from 1, as far as they are kept."""
         packed, unpacked = self._packed, self._unpacked[:]
-        first = max(first, 2, self.steps - CAPACITY + 1)  # Step 1 has no known start.
+        first = max(first, self._first_timed, self.steps - CAPACITY + 1)
         start = (first - 1) % CAPACITY * ROW.size
         size = max(min(last, packed) - first + 1, 0) * ROW.size
         wrapped = max(start + size - CAPACITY * ROW.size, 0)
@@ -142,11 +143,19 @@ class Recorder:
         """What the next step is likely to take. Few steps are asked, as the pace may be new."""
         return low_median(self.latest_durations(3))
 
+    def end_inference(self) -> None:
+        """Any steps that follow are of another kind, so the history begins again."""
+        if self.calls_s:
+            self.calls_s.clear()
+            self._first_timed = self.steps + 2
+
     def about_work(self) -> dict[str, Any]:
         about: dict[str, Any] = {"age_s": self._clock() - self._began_at}
         if calls := sorted(self.calls_s):
             latency_s = {f"p{q}": calls[len(calls) * q // 100] for q in (50, 95)}
             about |= {"work": "inference", "latency_s": latency_s}
+        elif 0 < self.steps == self._first_timed - 2:
+            about["work"] = "uncounted"
         return about
 
     def _add(self, account: str, seconds: float) -> None:

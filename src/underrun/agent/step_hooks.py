@@ -1,4 +1,4 @@
-"""Where the agent learns of steps, from optimizers and CUDA graphs, and of the process's rank."""
+"""Where the agent learns of steps, from optimizers, graphs and models, and of the process's rank."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from . import cuda, dynamo, facts, kineto
+from . import cuda, dynamo, facts, kineto, model_calls
 from .core import Agent
 from .failures import guarded
 from .imports import when_imported
@@ -28,6 +28,7 @@ def install(agent: Agent) -> None:
     observe(torch.cuda.CUDAGraph, "capture_begin", graphs.capturing)
     observe(torch.cuda.CUDAGraph, "replay", graphs.replaying)
     _watch_optimizers(agent, graphs)
+    model_calls.install(agent)
     when_imported("torch.distributed.distributed_c10d", partial(_watch_process_group, agent))
     torch.cuda._lazy_call(agent.connect)
 
@@ -76,6 +77,7 @@ class _OptimizerCalls:
             self._agent.stepped(source)
 
     def _ends_a_step(self, optimizer: object) -> bool:
+        self._agent.stop_counting_calls()
         guarded(facts.note_optimizer, optimizer)
         first = 0
         for group in vars(optimizer).get("param_groups", ()):
@@ -131,4 +133,6 @@ def _watch_process_group(agent: Agent, c10d: ModuleType) -> None:
             agent.connect()
 
     observe(c10d, "_update_default_pg", join)
+    for joining in ("rendezvous", "_new_process_group_helper"):  # Either may wait for ever.
+        observe(c10d, joining, lambda *_: agent.connect())
     join(c10d.GroupMember.WORLD)

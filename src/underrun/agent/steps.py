@@ -5,6 +5,7 @@ from __future__ import annotations
 EXPLICIT = 0
 """The id of `underrun.step`, which no object has. Once it is used, nothing else counts."""
 MAX_SOURCES = 10_000
+MAX_REPEATS = 8
 
 
 class StepSources:
@@ -25,3 +26,23 @@ class StepSources:
         self._counted = source
         self._uncounted.clear()
         return True
+
+
+class Iterations:
+    """Finds a loop that updates a few times on each batch, as a GAN does with its critic."""
+
+    def __init__(self) -> None:
+        self._steps = self._repeats = 0
+        self._batches = -1
+
+    def goes_on(self, steps: int) -> bool:
+        """Asked at an update that had no new batch: whether it is part of the last iteration."""
+        if steps != self._steps:  # An update with a new batch has come between.
+            self._batches = self._batches + 1 if steps == self._steps + 1 else 0
+            self._repeats = 0
+        self._repeats += 1
+        if self._repeats > MAX_REPEATS:
+            self._batches = -1
+        goes_on = self._batches >= 2
+        self._steps = steps if goes_on else steps + 1
+        return goes_on

@@ -51,6 +51,12 @@ def rate(finding: Finding, noun: str) -> str:
 def stalled(finding: Finding, subject: str) -> str:
     """Of the history's finding: `Compilation took 40% of the last 30 s: 12 ms a step.`"""
     m = finding.measurements
+    took_share = f"{subject} took {percent(finding.ratio)} of the last {duration(m['window_s'])}"
+    if finding.phase == "evaluation":
+        passes = "rollouts" if finding.variant == "rollouts" else "evaluation passes"
+        return f"{took_share}, in {passes}, which took {percent(m['evaluation_ratio'])} in all."
+    if "stalls" not in m:  # It is from stack samples alone.
+        return f"{took_share}{', and no step has ended' * (finding.variant == 'before_steps')}."
     if m["stalls"] == 1:
         pattern = f"one stall of {duration(m['longest_s'])}"
     elif m.get("every_steps", 1) > 1:
@@ -60,12 +66,12 @@ def stalled(finding: Finding, subject: str) -> str:
         )
     else:
         pattern = f"{duration(m['mean_s'])} a step"
-    window = duration(m["window_s"])
-    return f"{subject} took {percent(finding.ratio)} of the last {window}: {pattern}."
+    return f"{took_share}: {pattern}."
 
 
-def pace(finding: Finding) -> str:
-    m = finding.measurements
+def pace(finding: Finding) -> str | None:
+    if "step_s" not in (m := finding.measurements):
+        return None
     usual = f", against {duration(m['usual_step_s'])} before" if "usual_step_s" in m else ""
     return f"The mean step is {duration(m['step_s'])}{usual}."
 

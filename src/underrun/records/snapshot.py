@@ -34,7 +34,8 @@ class Progress(Record, frozen=True):
     age_s: float | None = None
     """Time since the process imported torch, or was forked."""
     work: str = "training"
-    """Or `inference`, while its steps are calls of a model."""
+    """Or `inference`, while its steps are calls of a model. Or `uncounted`, from when those can
+    be seen no longer until a step of another kind."""
     latency_s: dict[str, float] = {}
     """`p50` and `p95` of the latest of those calls."""
 

@@ -9,6 +9,7 @@ from underrun.records.snapshot import Progress
 from underrun.records.status import State
 from underrun.settings.schema import Period, Switch
 from underrun.text import duration
+from underrun.triggers.evaluation import Passes
 from underrun.triggers.window import Series, mean, span_s, stayed_below, window
 
 SPEED = "speed"
@@ -26,6 +27,9 @@ class Readings:
         self.latest_utilization: float | str = "no reading yet"
         """Of its GPUs, or why that is unknown."""
         self.growth: Growth | None = None
+        self.evaluation = Passes()
+        self.idle_start_s = 0.0
+        """With no step yet: for how long, past a fair start-up, no GPU of its has been busy."""
 
 
 class Judgement(Record, frozen=True):
@@ -34,6 +38,9 @@ class Judgement(Record, frozen=True):
     state: State
     reason: str
     context: NodeContext = NodeContext()
+
+
+NO_STEP = Judgement("waiting", "no step has ended yet")
 
 
 class BaseTrigger(Record, frozen=True):
@@ -53,6 +60,10 @@ class BaseTrigger(Record, frozen=True):
     def judge(self, readings: Readings) -> Judgement:
         """Called each cycle, while it is enabled and the process has warmed up."""
         raise NotImplementedError
+
+    def judge_start(self, readings: Readings) -> Judgement:
+        """Called in place of `judge` while the job has made no step."""
+        return NO_STEP
 
     def fire_below(self, floor: float, series: Series, say: Callable[[float], str]) -> Judgement:
         """Fires once the rate has stayed below `floor` for `for_s`. `say` words a mean rate."""

@@ -3,7 +3,7 @@
 from underrun.records.recording import NodeContext
 from underrun.settings.schema import Period
 from underrun.text import duration
-from underrun.triggers.base import BaseTrigger, Judgement, Readings
+from underrun.triggers.base import NO_STEP, BaseTrigger, Judgement, Readings
 
 USUAL_STEPS_IN_A_HANG = 5
 
@@ -26,3 +26,9 @@ class HangTrigger(BaseTrigger, frozen=True):
             return Judgement("ok", f"{reason}, and the limit is {duration(limit_s)}")
         reason += f" after step {progress.steps:,}"
         return Judgement("firing", reason, NodeContext(window_s=stalled_s))
+
+    def judge_start(self, readings: Readings) -> Judgement:
+        if (idle_s := readings.idle_start_s) < self.for_s:
+            return NO_STEP
+        reason = f"no first step, {duration(idle_s)} after a start-up should have ended"
+        return Judgement("firing", reason, NodeContext(window_s=idle_s))

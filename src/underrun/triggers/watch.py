@@ -7,12 +7,15 @@ from underrun.records.recording import Growth, ProcessPoint
 from underrun.records.snapshot import Progress
 from underrun.text import duration
 from underrun.triggers import memory_growth
-from underrun.triggers.base import Judgement, Readings
+from underrun.triggers.base import NO_STEP, BaseTrigger, Judgement, Readings
 from underrun.triggers.table import Triggers
 from underrun.triggers.window import Series, Slice
 
 EVALUATION_SHARE = 0.1
 """With more evaluation than this in it, a second's utilization is left out."""
+START_WARMUPS, LEAST_START_S = 3, 20.0
+"""A start-up may take this many warm-ups, and at least this long, before triggers look at it."""
+BUSY = 0.5
 FAR_OFF_S = 24 * 3600
 """Memory that lasts longer than this is not climbing toward a crash."""
 
@@ -23,6 +26,8 @@ class Watch(Readings):
     def __init__(self) -> None:
         super().__init__()
         self.reported_at = 0.0
+        self._idle_from: float | None = None
+        self._earlier_work_s = 0.0
         self.samples_per_second: float | None = None
         self._memory: dict[str, deque[tuple[float, int]]] = {"gpu": deque(), "host": deque()}
 
@@ -31,10 +36,15 @@ class Watch(Readings):
     ) -> None:
         """`utilization` is that of its GPUs, or why it is unknown, or `None` if not read anew."""
         before, since = self.progress, self.reported_at
+        if progress.work != before.work and before.steps:  # Training has followed inference.
+            self._earlier_work_s = _age_s(before)
+            self.reset_baselines()
         warm = self._warmup_left_s(rules) <= 0
         self.progress, self.reported_at = progress, now
         if utilization is not None:
             self.latest_utilization = utilization
+        if not progress.steps and progress.age_s is not None:
+            self._observe_start(now, rules)
         steps, seconds = progress.steps - before.steps, progress.step_seconds - before.step_seconds
         if progress.samples is not None and before.samples is not None and seconds > 0:
             self.samples_per_second = (progress.samples - before.samples) / seconds
@@ -45,9 +55,12 @@ class Watch(Readings):
             self.step_rate.add(piece, slow.for_s, 1 / slow.factor, slow.for_s)
         evaluated_s = _evaluation_s(progress) - _evaluation_s(before)
         evaluated = evaluated_s > EVALUATION_SHARE * (now - since)
+        self.evaluation.advance(_age_s(progress))
         if isinstance(self.latest_utilization, str):
             self.utilization.mark_gap()
-        elif not (evaluated or progress.evaluating or before.evaluating):
+        elif progress.evaluating:
+            self.evaluation.add(_age_s(progress), now - since, self.latest_utilization)
+        elif not (evaluated or before.evaluating):
             drop = rules.utilization_drop
             longest_s = max(drop.for_s, rules.low_utilization.for_s)
             piece = Slice(now - since, max(steps, 0), self.latest_utilization)
@@ -78,26 +91,42 @@ class Watch(Readings):
         """For when the job's work has changed for good."""
         self.step_rate, self.utilization = Series(), Series()
 
-    def judge(self, rules: Triggers, stalled_s: float, silent_s: float) -> dict[Trigger, Judgement]:
+    def judge(
+        self, rules: Triggers, stalled_s: float, silent_s: float, job_has_steps: bool = False
+    ) -> dict[Trigger, Judgement]:
         """`silent_s` is the time since the agent last reported."""
         self.stalled_s, waiting = stalled_s, None
         if not self.progress.steps:
-            waiting = Judgement("waiting", "no step has ended yet")
+            waiting = NO_STEP if job_has_steps else None  # It may only serve those that step.
+        elif self.progress.work == "uncounted":
+            waiting = Judgement("waiting", "its model's calls cannot be counted any more")
         elif (left_s := self._warmup_left_s(rules) - silent_s) > 0:
             waiting = Judgement("waiting", f"warming up for another {duration(left_s)}")
-        off = Judgement("off", "disabled in the settings")
-        return {
-            name: (waiting or trigger.judge(self)) if trigger.enabled else off
-            for name, trigger in rules.by_name().items()
-        }
+
+        def judged(trigger: BaseTrigger) -> Judgement:
+            if not trigger.enabled:
+                return Judgement("off", "disabled in the settings")
+            return waiting or (trigger.judge if self.progress.steps else trigger.judge_start)(self)
+
+        return {name: judged(trigger) for name, trigger in rules.by_name().items()}
+
+    def _observe_start(self, now: float, rules: Triggers) -> None:
+        if self._idle_from is None:
+            self._idle_from = now + max(START_WARMUPS * rules.warmup_s, LEAST_START_S)
+        if not isinstance(self.latest_utilization, str) and self.latest_utilization >= BUSY:
+            self._idle_from = max(self._idle_from, now)
+        self.idle_start_s = max(now - self._idle_from, 0.0)
 
     def _warmup_left_s(self, rules: Triggers) -> float:
         """From the agent's own counters, so that a restart of the daemon does not repeat it."""
-        progress = self.progress
-        if not progress.steps:
+        if not self.progress.steps:
             return float("inf")
-        age_s = progress.step_seconds + _evaluation_s(progress) + (progress.step_age_s or 0)
-        return rules.warmup_s - age_s
+        return rules.warmup_s - (_age_s(self.progress) - self._earlier_work_s)
+
+
+def _age_s(progress: Progress) -> float:
+    """Since its first step."""
+    return progress.step_seconds + _evaluation_s(progress) + (progress.step_age_s or 0)
 
 
 def _evaluation_s(progress: Progress) -> float:

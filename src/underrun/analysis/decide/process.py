@@ -4,12 +4,13 @@ A trace sees a few steps in full, and the history sees every step in outline. So
 between the causes on the GPU, and the history decides about what comes and goes.
 """
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import median
 
 from msgspec.structs import replace
 
+from underrun.analysis.attribution import samples
 from underrun.analysis.attribution.history import HistoryAccount
 from underrun.analysis.decide import ranking
 from underrun.analysis.decide.ranking import LESSER_SHARE, with_fixes
@@ -29,7 +30,7 @@ _RARE_STEPS = 10
 _LEAST_HEALTHY = 1 - ranking.TOTAL_SHARE - MAIN_SHARE
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Decision:
     """A process's verdict, as data."""
 
@@ -58,12 +59,41 @@ def decide(
     trace: TraceAnalysis, flaws: Sequence[Finding], account: HistoryAccount | None = None
 ) -> Decision:
     """`trace` may have no steps. `flaws` are those of its recording."""
-    main, others = _from_trace(trace, flaws), trace.findings
+    main = _from_trace(trace, flaws)
     if account is None:
-        return Decision(main, others)
+        return Decision(main, trace.findings)
+    history = account.history
+    if not (history.steps or trace.step_count or account.conclusive):
+        if sampled := samples.without_steps(history):
+            losses = tuple(finding for finding in sampled if finding.time_us)
+            return Decision(sampled[0], losses, by_history=True, stalls=losses)
+    decision = _of_steps(main, trace, account)
+    if account.conclusive:
+        return decision
+    decision = _with_evaluation(decision, samples.in_evaluation(history))
+    if decision.main.phase == "evaluation" or not history.recording.step_count:
+        return decision
+    phase = "inference" if history.recording.work == "inference" else "training"
+    return dataclasses.replace(decision, main=replace(decision.main, phase=phase))
+
+
+def _with_evaluation(decision: Decision, losses: tuple[Finding, ...]) -> Decision:
+    """A loss in evaluation is the verdict if it costs the job more than the steps' own cause."""
+    if not losses or (loss := losses[0]).ratio < MAIN_SHARE:
+        return decision
+    main = decision.main
+    own = main.ratio * (1 - loss.measurements["evaluation_ratio"]) * about(main.cause).is_fault
+    if own > loss.ratio:
+        return decision
+    return Decision(loss, losses, by_history=True, stalls=losses)
+
+
+def _of_steps(main: Finding, trace: TraceAnalysis, account: HistoryAccount) -> Decision:
+    """`main` is the trace's own."""
+    others = trace.findings
     stalls = tuple(s for s in account.stalls if not _is_misread_as_host(s, main, trace, account))
     if account.conclusive:
-        kept = () if account.conclusive.cause == "hang" else stalls
+        kept = () if account.conclusive.cause in ("hang", "idle") else stalls
         return Decision(account.conclusive, by_history=True, stalls=kept)
     rare = _is_rare(main.cause, trace, account)
     partial = bool(stalls) and _is_only_a_part(stalls[0], main, trace, account)

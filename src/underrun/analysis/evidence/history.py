@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -135,8 +135,8 @@ class RecordingView:
 
     @cached_property
     def samples(self) -> list[LocatedSample]:
-        """Those since the first recorded step began."""
-        first_s = self.began_s[0] if len(self.began_s) else np.inf
+        """Those since the first recorded step began, or all if there is none."""
+        first_s = self.began_s[0] if len(self.began_s) else -np.inf
         raw = [s for s in self.recording.samples if s.at_s >= first_s and s.weight_s > 0]
         read = {}
         for index in {sample.stack for sample in raw}:
@@ -167,6 +167,17 @@ class RecordingView:
 
     def in_window(self, at: float) -> bool:
         return at - self.epoch_s >= self.start_s
+
+    def utilization_during(self, times: Intervals) -> float | None:
+        """The mean of the readings that lie mostly in those times."""
+        known = []
+        for uuid in self.process.gpus:
+            points = self.context.gpu_history.get(uuid, ())
+            at_s = np.array([point.at for point in points]) - self.epoch_s
+            inside = times.within(at_s[:-1], at_s[1:]) > np.diff(at_s) / 2
+            ratios = (point.utilization_ratio for point in compress(points[1:], inside))
+            known += [ratio for ratio in ratios if ratio is not None]
+        return sum(known) / len(known) if known else None
 
     def _utilization_in_steps(self, points: Sequence[GpuPoint]) -> Iterator[float]:
         """A reading is the mean since the one before, so it may reach back before the window, or

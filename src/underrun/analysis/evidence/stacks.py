@@ -1,6 +1,7 @@
 """What a Python stack says that its thread is doing, and at which of the user's lines."""
 
 import re
+from itertools import takewhile
 from typing import Literal
 
 from underrun.frames import NO_FILE
@@ -23,6 +24,12 @@ _TORCH = re.compile(
 )
 _DEVICE = re.compile(r"(^|/)torch/(cuda|accelerator)/")
 _MODEL = re.compile(r"(^|/)torch/(nn/modules/module\.py|optim/|autograd/|_dynamo/)")
+_LOADER = re.compile(r"(^|/)(torch/utils/data|torchdata)/")
+_SHELL = re.compile(r"/(ipykernel|IPython|_pyrepl)/|/code\.py$|/ray/_private/worker\.py$")
+_RUNS_A_COMMAND = ("run_code", "runcode", "function_executor", "actor_method_executor")
+_LISTENING = {("socketserver.py", "serve_forever"), ("base_events.py", "_run_once")}
+_TAKING_A_REQUEST = {("socket.py", "accept"), ("thread.py", "_worker"), ("runners.py", "run")}
+_TAKING_FROM_A_QUEUE = {("queue.py", "get"), ("queues.py", "get"), ("connection.py", "recv")}
 
 
 def users_line(stack: Stack, installed_too: bool = True) -> Site | None:
@@ -49,3 +56,35 @@ def activity(stack: Stack) -> Activity:
     if not stack or waits_for_gpu or _TORCH.search(top.file):
         return "torch"
     return "inside" if any(_MODEL.search(frame.file) for frame in stack) else "outside"
+
+
+def around_the_loader(stack: Stack) -> Stack | None:
+    """The frames that lead to a DataLoader, if the thread is in one."""
+    inside = [depth for depth, frame in enumerate(stack) if _LOADER.search(frame.file)]
+    return stack[inside[-1] + 1 :] if inside else None
+
+
+def awaits_a_command(stack: Stack) -> bool:
+    """Whether it is a notebook's kernel, a shell or a Ray actor with nothing to run."""
+    running = any(frame.function in _RUNS_A_COMMAND for frame in stack)
+    libraries = takewhile(lambda frame: frame.library, stack)
+    return not running and any(_SHELL.search(frame.file) for frame in libraries)
+
+
+def awaits_a_request(stack: Stack) -> bool:
+    """Whether it is a server's thread with nothing to serve. One with no stack has ended."""
+    calls = _library_calls(stack)
+    selects = calls[:1] == [("selectors.py", "select")] and not _LISTENING.isdisjoint(calls[1:2])
+    return not stack or selects or not _TAKING_A_REQUEST.isdisjoint(calls[:1])
+
+
+def awaits_an_item(stack: Stack) -> bool:
+    """Whether it waits on a queue, which may hold requests, or batches of the job's own."""
+    in_torch = any("torch/" in frame.file for frame in stack if frame.library)
+    return not in_torch and not _TAKING_FROM_A_QUEUE.isdisjoint(_library_calls(stack))
+
+
+def _library_calls(stack: Stack) -> list[tuple[str, str]]:
+    """The file's name and the function of each frame, down to the user's innermost."""
+    frames = takewhile(lambda frame: frame.library, stack)
+    return [(frame.file.rpartition("/")[2], frame.function) for frame in frames]

@@ -1,5 +1,6 @@
 """No step ends: what the process is doing, and whether that could be a wait for its peers."""
 
+import math
 import re
 
 from underrun.analysis.evidence import stacks
@@ -13,6 +14,7 @@ MOST_NAMED = 3
 # A capture that no hang set off finds one after this long, and this many steps' time.
 _LEAST_S = 5.0
 _LEAST_STEPS = 10
+_AT_REST_CORES = 0.05
 _WAIT = re.compile(r"/(threading|queues?|synchronize|_base|subprocess|popen_fork|connection)\.py$")
 _NETWORK = re.compile(r"/(socket|ssl|selectors)\.py$")
 
@@ -21,12 +23,13 @@ COLLECTIVE, BACKWARD = "in a collective", "in backward"
 DATA, SAVING, COMPILING = "waiting for a batch", "saving a checkpoint", "compiling"
 WAITING, NETWORK = "waiting for another thread or process", "waiting for the network"
 OTHER, STOPPED, HOLDS_GIL = "blocked or looping", "stopped", "holding the GIL"
+JOINING = "waiting for the other ranks to start"
 _BY_ACTIVITY = {"collective": COLLECTIVE, "backward": BACKWARD}
 _BY_PHASE = {"data": DATA, "checkpoint": SAVING, "compile": COMPILING}
 
 
 def find(history: RecordingView) -> Finding | None:
-    if history.traced_steps or not _is_hung(history):
+    if not has_stopped(history):
         return None
     recording, line = history.recording, stacks.users_line(history.training_stack)
     variant = doing = _doing(history)
@@ -36,7 +39,7 @@ def find(history: RecordingView) -> Finding | None:
     last_s = history.ended_s[-1] if len(history.ended_s) else 0.0
     seen = {(f.file, f.line) for s in history.samples if s.at_s < last_s for f in s.stack}
     strayed = bool(seen) and not (line and (line.file, line.line) in seen)
-    waits = variant in (COLLECTIVE, BACKWARD)
+    waits = variant in (COLLECTIVE, BACKWARD, JOINING)
     # One of the other threads in the user's code may hold what the training thread waits for.
     others = [(t.name, history.stack(t.stack)) for t in recording.threads if not t.training]
     lines = [(name, stacks.users_line(stack, installed_too=False)) for name, stack in others]
@@ -55,18 +58,40 @@ def find(history: RecordingView) -> Finding | None:
     )
 
 
-def _is_hung(history: RecordingView) -> bool:
+def has_stopped(history: RecordingView) -> bool:
     recording, trigger = history.recording, history.capture.trigger
-    if recording.stalled_s is None:  # Its agent gave nothing, or it has made no step.
+    if history.traced_steps:
+        return False
+    if recording.samples and (recording.stalled_s is None or recording.work == "uncounted"):
+        return _stands_still(history)
+    if recording.stalled_s is None:  # Its agent gave nothing.
         return trigger == "hang" or history.process.pid in history.context.silent
     if trigger == "hang":  # It may have moved on since, or be a healthy process of the same job.
         return recording.stalled_s >= (history.context.window_s or 0) / 2
-    longest_s = float(history.duration[history.window].max(initial=0))
+    longest_s = float((history.ended_s - history.began_s)[history.window].max(initial=0))
     return recording.stalled_s >= max(_LEAST_S, _LEAST_STEPS * history.step_s, 2 * longest_s)
+
+
+def _stands_still(history: RecordingView) -> bool:
+    """With no steps to go by: its stack has not moved, and it waits rather than works."""
+    stack, now_s = history.training_stack, history.recording.now_s
+    moved_s = max((s.at_s for s in history.samples if s.stack != stack), default=-math.inf)
+    first_s = min((sample.at_s for sample in history.samples), default=now_s)
+    since_s = max(moved_s, first_s)
+    if now_s - since_s < max(_LEAST_S, (now_s - max(first_s, history.start_s)) / 2):
+        return False
+    doing, cores = _doing(history), history.rate(lambda usage: usage.cpu_seconds)
+    if doing in (JOINING, COLLECTIVE) or stacks.awaits_a_command(stack):
+        return True
+    # A loop over a slow loader is at one place too. The cores include those of child processes.
+    at_rest = doing != OTHER if cores is None else cores < _AT_REST_CORES
+    return at_rest and doing not in (DATA, BACKWARD, SAVING, COMPILING)
 
 
 def _doing(history: RecordingView) -> str:
     stack, phase = history.training_stack, history.recording.phase
+    if any(frame.function == "init_process_group" for frame in stack):
+        return JOINING
     if known := _BY_ACTIVITY.get(stacks.activity(stack)) or _BY_PHASE.get(phase or ""):
         return known
     if any(frame.file.endswith("torch/utils/data/dataloader.py") for frame in stack):
@@ -136,6 +161,8 @@ _NEXT_STEPS = {
     COLLECTIVE: "Every rank must call the same collectives in the same order. Look for one under a "
     "condition, or for ranks with different numbers of batches. `TORCH_DISTRIBUTED_DEBUG=DETAIL` "
     "reports a mismatch.",
+    JOINING: "Check that every rank has started, with the same `MASTER_ADDR`, `MASTER_PORT` and "
+    "`WORLD_SIZE`, and that the nodes can reach that port. Give `init_process_group` a `timeout`.",
     BACKWARD: "Backward waits for the GPU and for the other ranks' gradients. Look for a rank that "
     "has exited or run out of batches, and for XID errors in dmesg.",
     WAITING: "Find what should release it: it may have died, or be waiting for this one. "

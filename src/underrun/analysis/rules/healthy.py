@@ -7,7 +7,7 @@ from underrun.analysis.phrases import pace, percent, quoted, sentences, took, wo
 from underrun.analysis.rules.base import MAIN_SHARE, Rule, found
 from underrun.records.analysis import TraceAnalysis
 from underrun.records.findings import Finding
-from underrun.text import counted
+from underrun.text import counted, duration
 
 TRACE_THE_GPU = "A trace with GPU events would show more: `underrun analyze` reads the job's own."
 _FLOAT32_MATMUL = re.compile(r"(?<![a-z])sgemm|gemm_f32f32_f32f32|Cijk_\w+?_S_?B_")
@@ -50,6 +50,12 @@ def describe(finding: Finding) -> str:
 
 def no_stall(finding: Finding) -> str:
     m = finding.measurements
+    if finding.variant == "samples":
+        return sentences(
+            f"No stall stands out in {duration(m['window_s'])} of stack samples, of which "
+            f"{percent(m['compute_ratio'])} are in the model. No steps were seen.",
+            "utilization_ratio" in m and f"GPU utilization was {percent(m['utilization_ratio'])}.",
+        )
     return sentences(
         "No stall for data, checkpoints, garbage collection, compilation or host code stands out "
         f"in the last {counted(m['window_steps'], 'step')}.",

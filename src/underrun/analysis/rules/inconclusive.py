@@ -80,7 +80,7 @@ def describe(finding: Finding) -> str:
         case "no_steps":
             where = finding.site and f"The training thread is at {finding.site}."
             return sentences("No whole step was recorded.", where)
-        case "slower" | "gpu_unseen" | "gpu_idle" | "gpu_busy":
+        case "slower" | "gpu_unseen" | "gpu_idle" | "gpu_busy" | "samples":
             return no_stall(finding)
     return _FLAWS.get(finding.variant or "", "The trace spans no time.").format_map(m)
 
@@ -105,8 +105,10 @@ _NEXT_STEPS = {
     "CUPTI errors in the job's output.",
     "no_ops": "Start the profiler on the thread that runs the model: it misses other threads' ops.",
     "host_only": "Profile again with `ProfilerActivity.CUDA`.",
-    "no_steps": "Capture again once the job makes steps. A loop with no optimizer must call "
-    "`underrun.step()`.",
+    "no_steps": "Capture again once the job makes steps. A loop that calls neither an optimizer "
+    "nor a module must call `underrun.step()`.",
+    "samples": "A trace would show small kernels, syncs and copies. For one, the job must run with "
+    "the agent and make steps.",
     "slower": "Profile the job, and use `underrun analyze`.",
     "gpu_idle": "Look at what the job does between its steps, or trace more of them.",
     "gpu_busy": "Check with `nvidia-smi` whether another process shares this GPU.",
