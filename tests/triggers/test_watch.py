@@ -27,7 +27,9 @@ class Trainee:
                 steps=before.steps + (0 if evaluating else steps),
                 step_seconds=before.step_seconds + (not evaluating),
                 evaluating=evaluating,
-                phase_seconds={"evaluation": before.phase_seconds.get("evaluation", 0) + evaluating},
+                phase_seconds={
+                    "evaluation": before.phase_seconds.get("evaluation", 0) + evaluating
+                },
             )
             self.watch.observe(self.now, self.progress, busy, RULES)
             self.fired |= {name for name, state in self.states().items() if state.state == "firing"}

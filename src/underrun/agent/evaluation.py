@@ -57,5 +57,5 @@ class EvaluationDetector:
             self._recorder.charge("evaluation", self._began)
 
     def _is_between_steps(self) -> bool:
-        """Batches that follow the training loader's go into the same step, as a second task's do."""
+        """Batches that follow the training loader's go into its step, as a second task's do."""
         return self._fed_step is not None and self._fed_step < self._recorder.steps

@@ -1,4 +1,4 @@
-"""Where the agent learns of steps, from optimizers, graphs and models, and of the process's rank."""
+"""Where the agent learns of steps, from optimizers, graphs and models, and of its rank."""
 
 from __future__ import annotations
 

@@ -42,7 +42,9 @@ def in_evaluation(history: RecordingView) -> tuple[Finding, ...]:
     under_way = [s.at_s - s.weight_s / 2 for s in samples if s.at_s > history.ended_s[-1]]
     if under_way:
         passes |= Intervals.of(np.array(under_way[:1]), np.array([now_s]))
-    share = (passes & Intervals.of(np.array([since_s]), np.array([now_s]))).total / (now_s - since_s)
+    share = (passes & Intervals.of(np.array([since_s]), np.array([now_s]))).total / (
+        now_s - since_s
+    )
     if not share:
         return ()
     busy = history.utilization_during(passes) if history.uses_cuda else None
@@ -63,7 +65,8 @@ def without_steps(history: RecordingView) -> tuple[Finding, ...]:
     if len(samples) < MIN_SAMPLES:
         return ()
     span_s, busy = sum(sample.weight_s for sample in samples), history.utilization
-    computes = sum(s.weight_s for s in samples if _cause(s) == "compute") / span_s
+    in_model = (s for s in samples if _cause(s) == "compute" and s.activity != "collective")
+    computes = sum(sample.weight_s for sample in in_model) / span_s
     is_starting = history.recording.age_s is not None and computes < MENTION_SHARE
     losses = _losses(history, samples, busy, 1.0, span_s, is_starting)
     # Samples find a share only roughly, and the job's start says nothing of its pace.
@@ -106,7 +109,10 @@ def _losses(
             finding = with_measurements(finding, wait_ratio=ratio / share)
         elif cause == "host":
             in_function = _in_busiest_function(own)
-            if sum(s.weight_s for s in in_function) < _ONE_FUNCTION_SHARE * total_s and not is_starting:
+            if (
+                sum(s.weight_s for s in in_function) < _ONE_FUNCTION_SHARE * total_s
+                and not is_starting
+            ):
                 continue
             line = busiest_line(in_function)
             calls = lines.library_call(history, line) if line else {}

@@ -63,10 +63,10 @@ def decide(
     if account is None:
         return Decision(main, trace.findings)
     history = account.history
-    if not (history.steps or trace.step_count or account.conclusive):
-        if sampled := samples.without_steps(history):
-            losses = tuple(finding for finding in sampled if finding.time_us)
-            return Decision(sampled[0], losses, by_history=True, stalls=losses)
+    only_samples = not (history.steps or trace.step_count or account.conclusive)
+    if only_samples and (sampled := samples.without_steps(history)):
+        losses = tuple(finding for finding in sampled if finding.time_us)
+        return Decision(sampled[0], losses, by_history=True, stalls=losses)
     decision = _of_steps(main, trace, account)
     if account.conclusive:
         return decision
