@@ -24,6 +24,7 @@ EVALUATION_SPAN_S = 3600.0
 MIN_SAMPLES = 8
 # Arithmetic on the CPU is spread over many functions. Host code counts if one takes this much.
 _ONE_FUNCTION_SHARE = 1 / 3
+_IMPORT = "importlib._bootstrap"
 _COMPILER = re.compile(r"torch/_dynamo/convert_frame\.py$|torch/utils/cpp_extension\.py$")
 _SAVER = re.compile(r"torch/serialization\.py$|safetensors/|torch/distributed/checkpoint/")
 _ROLLOUT = re.compile(r"(?i)rollout|(?<![a-z])(gym(nasium)?|envs?|environment)(?![a-z])")
@@ -65,8 +66,7 @@ def without_steps(history: RecordingView) -> tuple[Finding, ...]:
     if len(samples) < MIN_SAMPLES:
         return ()
     span_s, busy = sum(sample.weight_s for sample in samples), history.utilization
-    in_model = (s for s in samples if _cause(s) == "compute" and s.activity != "collective")
-    computes = sum(sample.weight_s for sample in in_model) / span_s
+    computes = sum(s.weight_s for s in samples if _cause(s) == "compute") / span_s
     is_starting = history.recording.age_s is not None and computes < MENTION_SHARE
     losses = _losses(history, samples, busy, 1.0, span_s, is_starting)
     # Samples find a share only roughly, and the job's start says nothing of its pace.
@@ -100,6 +100,7 @@ def _losses(
     for sample in samples:
         by_cause[_cause(sample)].append(sample)
     by_cause.pop("compute", None)
+    by_cause.pop("inconclusive", None)
     total_s, losses = sum(sample.weight_s for sample in samples), []
     for cause, own in by_cause.items():
         ratio = share * min(sum(sample.weight_s for sample in own) / total_s, 1 - (busy or 0))
@@ -128,6 +129,9 @@ def _losses(
 
 def _cause(sample: LocatedSample) -> Cause:
     """Or `compute`. Saving is told from loading by the name of the outermost function."""
+    # A collective may be hidden by work on the GPU, and an import ends by itself.
+    if sample.activity == "collective" or any(_IMPORT in frame.file for frame in sample.stack):
+        return "inconclusive"
     if stacks.around_the_loader(sample.stack) is not None:
         return "input"
     if any(_COMPILER.search(frame.file) for frame in sample.stack):
