@@ -137,3 +137,20 @@ def test_dynamo_makes_the_same_graphs_of_every_kind_of_optimizer(daemon):
     graphs, steps = (re.findall(rf"^{word} .*", job.output, re.M) for word in ("graphs", "steps"))
     assert graphs == re.findall(r"^graphs .*", alone.stdout, re.M) and len(graphs) == 5
     assert steps[:2] == ["steps 3", "steps 6"]  # torch's own optimizers are still counted.
+
+
+@pytest.mark.parametrize("scenario", ["exports", "compiles", "recurses"])
+def test_counting_a_models_calls_changes_nothing_that_is_made_of_it(daemon, scenario):
+    program = (JOB_PYTHON, PROGRAMS / "exports.py", scenario)
+    job, counted = daemon.run(*program, env={"MALLOC_MMAP_THRESHOLD_": None}), []
+
+    def capture_until_it_ends():
+        with contextlib.suppress(UnderrunError):
+            counted.extend(process["steps"] for process in daemon.processes())
+            daemon.capture(steps=50, **EVERY_FLAG)
+        return job.process.poll() is not None
+
+    wait_until(capture_until_it_ends, "its end", timeout_s=200)
+    alone = subprocess.run(program, capture_output=True, text=True, check=True)
+    assert (job.wait(), job.output) == (0, alone.stdout)
+    assert max(counted) > 0

@@ -25,7 +25,7 @@ _TORCH = re.compile(
 _DEVICE = re.compile(r"(^|/)torch/(cuda|accelerator)/")
 _MODEL = re.compile(r"(^|/)torch/(nn/modules/module\.py|optim/|autograd/|_dynamo/)")
 _LOADER = re.compile(r"(^|/)(torch/utils/data|torchdata)/")
-_SHELL = re.compile(r"/(ipykernel|IPython|_pyrepl)/|/code\.py$|/ray/_private/worker\.py$")
+_SHELL = re.compile(r"/(ipykernel|IPython|_pyrepl)/|/python[\d.]+/code\.py$|/ray/_private/worker\.py$")
 _RUNS_A_COMMAND = ("run_code", "runcode", "function_executor", "actor_method_executor")
 _LISTENING = {("socketserver.py", "serve_forever"), ("base_events.py", "_run_once")}
 _TAKING_A_REQUEST = {("socket.py", "accept"), ("thread.py", "_worker"), ("runners.py", "run")}
@@ -67,8 +67,8 @@ def around_the_loader(stack: Stack) -> Stack | None:
 def awaits_a_command(stack: Stack) -> bool:
     """Whether it is a notebook's kernel, a shell or a Ray actor with nothing to run."""
     running = any(frame.function in _RUNS_A_COMMAND for frame in stack)
-    libraries = takewhile(lambda frame: frame.library, stack)
-    return not running and any(_SHELL.search(frame.file) for frame in libraries)
+    in_shell = any(_SHELL.search(frame.file) for frame in stack)
+    return in_shell and not running and stack[0].library
 
 
 def awaits_a_request(stack: Stack) -> bool:
