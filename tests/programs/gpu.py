@@ -135,7 +135,7 @@ def leaks():
     light(lambda: kept.append(torch.empty(2**16, device=DEVICE)))
 
 
-def graphed():
+def graphed(wait=False):
     """The whole step, optimizer included, is one CUDA graph."""
     torch.cuda.set_device(DEVICE)
     model, optimizer = build(1024, 4)
@@ -144,13 +144,30 @@ def graphed():
     with torch.cuda.stream(side):
         for _ in range(3):
             loop.learn(model, optimizer, batch)
+        while wait and not loop.flags:
+            loop.learn(model, optimizer, batch)
     torch.cuda.current_stream().wait_stream(side)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         loop.learn(model, optimizer, batch)
+    print("graphed")
     for _ in loop.steps():
         graph.replay()
     assert model[0].weight.isfinite().all()
+
+
+def graphed_later():
+    """Once SIGUSR1 has come."""
+    graphed(wait=True)
+
+
+def reduce_overhead():
+    model, optimizer = build(1024, 4)
+    model, batch = torch.compile(model, mode="reduce-overhead"), torch.randn(512, 1024).to(DEVICE)
+    for step in loop.steps():
+        loop.learn(model, optimizer, batch)
+        if step == 10:
+            print("graphed")
 
 
 def nccl():

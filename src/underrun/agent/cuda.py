@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from os import getpid
+from os import environ, getpid
 from pickle import dumps
 from time import perf_counter, sleep
 from typing import Any
@@ -15,6 +15,8 @@ from .failures import raised_by_the_job
 MEMORY_HISTORY_ENTRIES = 100_000
 MIN_GAP_S = 1.0
 TEARDOWN_S = 0.25
+TRACES_GRAPHS_SINCE = (13, 0)
+"""Older releases of CUPTI are reported to crash on CUDA graphs, or were never tried."""
 
 
 def version() -> tuple[int, ...]:
@@ -36,9 +38,16 @@ def capturing_a_graph() -> bool:
     return is_initialized() and bool(torch.cuda.is_current_stream_capturing())
 
 
-def synchronize() -> None:
+def synchronize() -> float:
+    """Returns how long it waited."""
+    began = perf_counter()
     for device in devices():
         torch.cuda.synchronize(device)
+    return perf_counter() - began
+
+
+def job_asks_for_teardown() -> bool:
+    return environ.get("TEARDOWN_CUPTI") == "1"
 
 
 def _nudge() -> None:
@@ -102,6 +111,29 @@ class MemoryHistory:
             torch.cuda.memory._record_memory_history(enabled=None)
 
 
+class Graphs:
+    """The job's use of CUDA graphs. Such a job is traced on the GPU only with CUPTI left attached.
+
+    After a teardown, most traces lack some of a graph's kernels.
+    """
+
+    def __init__(self) -> None:
+        self.in_use = False
+        self.capturing: dict[int, bool] = {}
+        """By thread, whether its capture of one has begun, or still waits for a trace to stop."""
+
+    def allow_a_wait(self) -> bool:
+        """A wait for the device would break a capture that is under way on any thread."""
+        return True not in list(self.capturing.values())
+
+    def why_host_only(self) -> str | None:
+        if self.in_use and version() < TRACES_GRAPHS_SINCE:
+            return "tracing CUDA graphs on the GPU can crash a job before CUDA 13"
+        if self.in_use and job_asks_for_teardown():
+            return "TEARDOWN_CUPTI=1 loses the kernels of CUDA graphs"
+        return None
+
+
 class Cupti:
     """After a GPU trace, CUPTI is torn down in the background, during the job's next CUDA call."""
 
@@ -110,7 +142,8 @@ class Cupti:
         self._tearing_down = False
 
     def note_stop(self, teardown: bool) -> None:
-        self._stopped_at, self._tearing_down = perf_counter(), teardown
+        if teardown or job_asks_for_teardown():
+            self._stopped_at, self._tearing_down = perf_counter(), teardown
 
     def is_at_rest(self) -> bool:
         """A start that followed at once would race with the teardown."""

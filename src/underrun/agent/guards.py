@@ -24,7 +24,7 @@ class Guards:
         self.job_profiles = False
         self.closed_because: str | None = None
         """Why no trace may ever begin again."""
-        self.uses_cuda_graphs = False
+        self.graphs = cuda.Graphs()
         self.swaps_tensors = False
         """Recording shapes holds weak references to tensors, and swapping such a tensor raises."""
         self.open_ranges = open_ranges.OpenRanges()

@@ -15,7 +15,7 @@ import ctypes
 import gc
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from functools import partial
 from json import dumps
@@ -23,7 +23,7 @@ from time import perf_counter, time
 from typing import Any
 
 import torch
-from torch.autograd import _add_metadata_json, _profiler_enabled
+from torch.autograd import DeviceType, _add_metadata_json, _profiler_enabled
 from torch.autograd.profiler import profile, record_function
 
 from . import atomic, cuda, garbage, get_ident, thread_pool
@@ -33,6 +33,9 @@ from .request import Options
 
 _C = torch._C._autograd
 _STAND_IN = re.compile(rb'"cat": "cpu_op",(\s*)"name": "underrun#(\d+)"')
+_LAUNCH = re.compile(r"cu(?:da)?(?:(Graph)Launch|Launch\w*Kernel)")
+_MOST_LOST = 0.1
+"""Of the launches. A sound trace loses a few kernels at its edges."""
 _MAX_NAME_LENGTH = 500
 _CLOCK_JUMP_S = 0.05
 _ERRORS_ONLY = 2
@@ -94,6 +97,8 @@ class Session:
         self.on_gpu, self.options = on_gpu, options
         self.recording = self.displaced = False
         self.names: list[str] = []
+        self.queue_wait_s = 0.0
+        """How long the stop waited for the GPU to finish the job's queued work."""
         self.python_calls = PythonCalls() if options.stacks else None
         self._arguments = (settings.config(), settings.kineto_activities)
         self._state = _State.NEW
@@ -157,7 +162,7 @@ class Session:
             with _cupti_teardown(False):
                 _C._disable_profiler()
 
-    def stop(self, teardown: bool) -> None:
+    def stop(self, teardown: bool, may_wait: Callable[[], bool]) -> None:
         self.recording = False
         self.close_ranges()
         if self.python_calls:
@@ -166,7 +171,7 @@ class Session:
             if self._state is _State.STOPPING and not enabled_here():
                 self._state = _State.STOPPED
             if self._state not in (_State.NEW, _State.STOPPED):
-                self._disable(teardown)
+                self._disable(teardown, may_wait)
         finally:
             self.undo_patches()
 
@@ -190,6 +195,9 @@ class Session:
     def count_events(self) -> int:
         return len(self._result.events())
 
+    def lacks_kernels(self) -> bool:
+        return lacks_kernels(self._result.events())
+
     def save(self, path: str) -> None:
         self._result.save(os.fsencode(path))
 
@@ -203,7 +211,7 @@ class Session:
         del scopes["USER_SCOPE"]
         _C._enable_profiler(*self._arguments, set(scopes.values()))
 
-    def _disable(self, teardown: bool) -> None:
+    def _disable(self, teardown: bool, may_wait: Callable[[], bool]) -> None:
         """Only a running profiler can be stopped, and only with a trace prepared."""
         if self.displaced and self._state is _State.PREPARED:
             self.prepare()
@@ -212,8 +220,8 @@ class Session:
         try:
             self._silence_warnings()
             thread_pool.wait_until_idle()
-            if self.on_gpu:
-                cuda.synchronize()
+            if self.on_gpu and may_wait():
+                self.queue_wait_s += cuda.synchronize()
         finally:
             with _cupti_teardown(teardown) if self.on_gpu else contextlib.nullcontext():
                 self._state = _State.STOPPING
@@ -254,6 +262,18 @@ class Session:
             level = ctypes.c_int.in_dll(ctypes.CDLL(library), "FLAGS_caffe2_log_level")
             self.on_stop(partial(setattr, level, "value", level.value))
             level.value = max(level.value, _ERRORS_ONLY)
+
+
+def lacks_kernels(events: Iterable[Any]) -> bool:
+    """A launch shares its correlation id with its work. One graph may hold most of a step's."""
+    ran: set[int] = set()
+    launches: dict[str | None, set[int]] = {}
+    for event in events:
+        if event.device_type() == DeviceType.CUDA:
+            ran.add(event.correlation_id())
+        elif launch := _LAUNCH.match(event.name()):
+            launches.setdefault(launch[1], set()).add(event.correlation_id())
+    return not ran or any(len(ids - ran) > _MOST_LOST * len(ids) for ids in launches.values())
 
 
 def name_ranges(trace: bytes, names: list[str]) -> bytes:

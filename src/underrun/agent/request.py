@@ -63,6 +63,8 @@ class CaptureState:
     finished: bool = False
     notes: list[str] = field(default_factory=list)
     pause_s: float = 0.0
+    queue_wait_s: float | None = None
+    """The part of `pause_s` in which the GPU ran queued work. Known if the GPU was traced."""
     first_step: int | None = None
     steps: int = 0
     trace: SavedTrace | None = None
@@ -79,11 +81,13 @@ class CaptureState:
         self.trace, self.steps, self.first_step = None, 0, None
 
     def result(self) -> dict[str, Any]:
+        wait_s = self.queue_wait_s
         return {
             "type": "captured",
             "id": self.request.id,
             "first_step": self.first_step,
             "steps": self.steps,
             "pause_s": self.pause_s,
+            "gpu_lost_s": None if wait_s is None else max(self.pause_s - wait_s, 0.0),
             "note": "; ".join(dict.fromkeys(self.notes))[:4000] or None,
         }

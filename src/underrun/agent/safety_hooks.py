@@ -31,6 +31,7 @@ def install(agent: Agent) -> None:
     when_imported("torch.autograd.profiler_legacy", partial(watch_profiler, suffix="_legacy"))
     observe(autograd_profiler, "_prepare_profiler", telling(Tracer.before_jobs_profiler))
     observe(torch.cuda.CUDAGraph, "capture_begin", telling(Tracer.before_graph_capture))
+    observe(torch.cuda.CUDAGraph, "capture_end", telling(lambda t: t.after_graph_capture))
     observe(torch._C, "_swap_tensor_impl", telling(Tracer.before_tensor_swap))
     compiling = telling(lambda tracer: tracer.reminder.before_compile())
     when_imported(dynamo.COMPILER, partial(observe, name="_compile", before=compiling))
@@ -41,4 +42,4 @@ def catch_up(guards: Guards) -> None:
     kinds = {type(thing) for thing in gc.get_objects()}
     profilers = (autograd_profiler.profile, torch.profiler.profile)
     guards.job_profiles = any(issubclass(kind, profilers) for kind in kinds)
-    guards.uses_cuda_graphs = any(issubclass(kind, torch.cuda.CUDAGraph) for kind in kinds)
+    guards.graphs.in_use = any(issubclass(kind, torch.cuda.CUDAGraph) for kind in kinds)

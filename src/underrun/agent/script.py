@@ -28,6 +28,7 @@ MAX_STEPS_IN_A_RANGE = 200
 MIN_OVERDUE_S = 0.5
 EVENTS_WITH_STACKS = 1.6
 JOB_PROFILES = "the job started a profiler of its own"
+GRAPH_CAPTURE = "the job began to capture a CUDA graph"
 _STEP = object()
 
 
@@ -56,12 +57,14 @@ class Script:
         self.steps: Any = self._run()
         self._recorder, self._guards, self._identity = recorder, guards, identity
         self._before_fork = before_fork
+        self._attempts_left = ATTEMPTS
 
     def stop_profiler(self, teardown: bool = True) -> None:
         """Does nothing if it is off, and finishes a stop that was interrupted."""
         if session := self.session:
-            teardown = teardown and not self._guards.job_profiles
-            session.stop(teardown)
+            graphs = self._guards.graphs
+            teardown = teardown and not (self._guards.job_profiles or graphs.in_use)
+            session.stop(teardown, graphs.allow_a_wait)
             self._guards.open_ranges.note_stop(session.left_a_range_open())
             if session.on_gpu:
                 self._guards.cupti.note_stop(teardown)
@@ -69,11 +72,14 @@ class Script:
     def drop_session(self) -> None:
         if session := self.session:
             session.release()
+            if session.on_gpu:
+                self.capture.queue_wait_s = (self.capture.queue_wait_s or 0) + session.queue_wait_s
         self.session, self.overdue_at = None, float("inf")
 
     def _run(self) -> Steps:
         capture = self.capture
-        for _ in range(ATTEMPTS):
+        while self._attempts_left:
+            self._attempts_left -= 1
             try:
                 yield from self._attempt()
                 return
@@ -111,37 +117,61 @@ class Script:
 
     def _measure_a_step(self) -> Steps:
         """Nothing counts events as they are recorded, so one step is recorded only to count."""
+        while not self._guards.cupti.is_at_rest():
+            yield
         yield from self._wait_for_open_ranges()
-        session = self._prepare(False, Options())
+        graphs, uses_gpu = self._guards.graphs, bool(cuda.devices())
+        # The host's events say nothing of how many kernels a graph holds.
+        on_gpu = uses_gpu and graphs.in_use and not graphs.why_host_only()
+        session = self._prepare(on_gpu, Options())
+        if on_gpu:
+            yield from self._warm_up()
         session.start({})
         yield from self._record_a_step(session)
         self.stop_profiler()
-        factor = GPU_EVENTS_PER_HOST_EVENT if cuda.devices() else 1
+        factor = GPU_EVENTS_PER_HOST_EVENT if uses_gpu and not on_gpu else 1
         self._guards.note_size(session.count_events() * factor)
         self.drop_session()
 
     def _record(self, steps: int, warm_up: bool) -> Steps:
         yield from self._wait_for_open_ranges()
         capture, uses_gpu = self.capture, bool(cuda.devices())
-        on_gpu = uses_gpu and not self._guards.uses_cuda_graphs
+        why_host_only = self._guards.graphs.why_host_only()
+        on_gpu = uses_gpu and not why_host_only
         metadata: dict[str, object] = {"distributedInfo": {"rank": 0, **self._identity}}  # For HTA.
         if cuda.is_in_use() and not on_gpu:
             metadata["underrun_host_only"] = True
         if uses_gpu and not on_gpu:
-            capture.notes.append("host only, as tracing CUDA graphs on the GPU can crash a job")
+            capture.notes.append(f"host only, as {why_host_only}")
         session = self._prepare(on_gpu, self._safe_options())
         if capture.request.memory and uses_gpu:
             self._record_gpu_memory(session)
-        if warm_up:  # Kineto drops the first kernels after it is prepared.
-            yield from self._one_step()
-            yield from self._wait_for_open_ranges()
+        if warm_up:
+            yield from self._warm_up()
         session.start(metadata)
         capture.first_step = self._recorder.steps
         deadline = perf_counter() + capture.request.duration_s
         while capture.steps < steps and perf_counter() < deadline:
             yield from self._record_a_step(session)
             capture.steps += 1
+        if on_gpu and self._guards.graphs.in_use:
+            self._check_kernels(session)
         self._stop_and_save()
+
+    def _warm_up(self) -> Steps:
+        """Kineto drops the first kernels after it is prepared."""
+        yield from self._one_step()
+        yield from self._wait_for_open_ranges()
+
+    def _check_kernels(self, session: kineto.Session) -> None:
+        """CUPTI sometimes loses a graph's kernels. The last attempt is kept even so."""
+        self.stop_profiler()
+        if session.displaced or not session.lacks_kernels():
+            return
+        if self._attempts_left:
+            self.capture.discard_trace()
+            raise Interrupted("it lacked kernels")
+        self.capture.notes.append("the trace lacks kernels, and no attempt gave a whole one")
 
     def _safe_options(self) -> Options:
         request, notes = self.capture.request, self.capture.notes
@@ -165,6 +195,8 @@ class Script:
         session = self.session = kineto.Session(on_gpu, options)
         if reason := self._guards.closed_because:  # From now on, other threads see the session.
             raise Interrupted(reason, final=True)
+        if on_gpu and self._guards.graphs.capturing:
+            raise Interrupted(GRAPH_CAPTURE)
         # Python discards what a signal handler raises in a fork hook, so a stop must not be there.
         session.patch(os, "fork", self._before_fork)
         session.prepare()

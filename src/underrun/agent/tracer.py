@@ -12,7 +12,7 @@ from .guards import Guards
 from .overdue import Reminder
 from .recorder import Recorder
 from .request import CaptureState
-from .script import JOB_PROFILES, Interrupted, Script
+from .script import GRAPH_CAPTURE, JOB_PROFILES, Interrupted, Script
 
 STOP_TIMEOUT_S = 2.0
 """How long another thread waits for the training thread to stop the profiler."""
@@ -103,9 +103,15 @@ class Tracer:
         self.interrupt("the job forked")
 
     def before_graph_capture(self) -> None:
-        self.guards.uses_cuda_graphs = True
-        self._stop_from_any_thread("the job began to capture a CUDA graph", final=True)
+        graphs = self.guards.graphs
+        graphs.in_use = True
+        graphs.capturing[get_ident()] = False
+        self._stop_from_any_thread(GRAPH_CAPTURE, final=True)
         self.guards.cupti.finish_teardown()
+        graphs.capturing[get_ident()] = True
+
+    def after_graph_capture(self) -> None:
+        self.guards.graphs.capturing.pop(get_ident(), None)
 
     def before_tensor_swap(self) -> None:
         session = self._session
