@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import fake_agent
 import pytest
 from calls import call, firing, token_files
-from harness import Daemon
+from harness import Daemon, Program
 from nvml_double import NvmlDouble
 from support import wait_until
 
 EXPLAINED = "underrun_job_gpu_explained_idle_seconds_total"
+UNSEEN_PID = 2**22 + 1  # Above the kernel's limit.
 IDLE = "underrun_job_gpu_idle_seconds_total"
 
 
@@ -127,15 +128,28 @@ def test_only_a_verdict_about_speed_replaces_the_cause(explained):
         assert is_charged_to(daemon, cause), verdict
 
 
-def test_the_cause_comes_back_when_a_hang_ends(explained):
+@pytest.mark.parametrize("stall", ["hang", "idle"])
+def test_the_cause_comes_back_when_a_stall_ends(explained, stall):
     daemon, job = explained
     job.stalled_s = 600
     wait_until(lambda: daemon.trigger("hang")["state"] == "firing", "the hang")
-    conclude(daemon, "hang")
-    assert is_charged_to(daemon, "hang")
+    conclude(daemon, stall)
+    assert is_charged_to(daemon, stall)
     job.stalled_s = 0
     daemon.program.wait_for("is well again (hang)")
     assert is_charged_to(daemon, "input")
+
+
+def test_contention_ends_when_the_neighbour_leaves(tmp_path):
+    with node(tmp_path) as (daemon, nvml), Program(["sleep", "600"], tmp_path / "log") as child:
+        nvml.set(0, processes=[os.getpid(), child.pid, UNSEEN_PID])
+        with reporting(daemon):
+            conclude(daemon, "contention")
+            assert is_charged_to(daemon, "contention")
+            nvml.set(0, processes=[os.getpid(), child.pid])
+            wait_for_cause(daemon, None)
+            conclude(daemon, "contention")  # The neighbour is then on another of the job's nodes.
+            assert is_charged_to(daemon, "contention")
 
 
 def test_with_no_episode_the_cause_ends_when_steps_get_faster(explained):

@@ -6,7 +6,7 @@ import statistics
 import subprocess
 
 import pytest
-from harness import Daemon
+from harness import JOB_PYTHON, PROGRAMS, Daemon
 from support import free_port, wait_until
 
 MIB = 2**20
@@ -115,12 +115,38 @@ def test_step_time_is_back_within_two_percent_after_a_capture(daemon):
     assert any(slowdown() < 1.02 for _ in range(3))
 
 
-def test_cuda_graphs_survive(daemon):
-    job = daemon.train("gpu.py", "graphed", steps=50)
-    for _ in range(2):
-        (process,) = daemon.capture()["processes"]
-        assert (process["steps"], "host only" in process["note"]) == (5, True)
+@pytest.mark.parametrize("scenario", ["graphed", "graphed_later", "reduce_overhead"])
+def test_cuda_graphs_are_traced_on_the_gpu_from_cuda_13(daemon, scenario):
+    import torch
+
+    job = daemon.train("gpu.py", scenario, steps=50)
+    if scenario == "graphed_later":  # CUPTI is torn down before there is a graph.
+        daemon.capture()
+        job.process.send_signal(signal.SIGUSR1)
+    job.wait_for("graphed")
+    for _ in range(5):
+        capture = daemon.capture()
+        (process,), kernels = (
+            capture["processes"],
+            count(daemon.evidence(capture, "trace"), "kernel"),
+        )
+        if int(torch.version.cuda.split(".")[0]) >= 13:
+            assert (process["steps"], process["note"], kernels >= 5 * 12) == (5, None, True)
+            assert 0 < process["gpu_lost_s"] <= process["pause_s"]
+        else:
+            assert (process["steps"], "host only" in process["note"], kernels) == (5, True, 0)
     assert job.finish() == 0, job.output
+
+
+def test_a_neighbour_that_slows_the_job_is_named():
+    with Daemon(triggers={"warmup": "2s", "slowdown": {"for": "10s"}}) as daemon:
+        job = daemon.train("gpu.py", "heavy")
+        wait_until(lambda: daemon.trigger("slowdown")["state"] == "ok", "a baseline")
+        other = daemon.run(JOB_PYTHON, PROGRAMS / "gpu.py", "heavy")
+        own = lambda: [c for c in daemon.captures("done") if job.pid in c["pids"]]  # noqa: E731
+        verdict = wait_until(own, "a capture", 90)[0]["verdict"]
+    assert verdict["cause"] == "contention"
+    assert [named["pid"] for named in verdict["measurements"]["neighbours"]] == [other.pid]
 
 
 def test_nccl_collectives_may_be_in_flight(daemon):

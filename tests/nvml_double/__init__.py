@@ -68,6 +68,7 @@ class NvmlDouble:
         clock_events=None,
         sample_pattern=None,
         memory_pattern=None,
+        process_utilization=None,
         **readings,
     ):
         """Changes the readings named in `layout.GPU_DEFAULTS`, which are in NVML's units.
@@ -75,6 +76,8 @@ class NvmlDouble:
         A process is a pid, or `(pid, bytes)`, or `(pid, bytes, MIG instance)`; its bytes may
         be `None`. The sample buffer repeats `sample_pattern`, or else holds `utilization`.
         That of memory likewise repeats `memory_pattern`, or holds `memory_utilization`.
+        `process_utilization` goes with `processes`: percents by pid, where a pid that is left out
+        ran nothing. Without it, the processes share `utilization` evenly.
         """
         device = self._state.gpus[gpu]
         for name, value in readings.items():
@@ -94,6 +97,8 @@ class NvmlDouble:
                 device.pids[slot] = pid
                 device.process_bytes[slot] = -1 if used is None else used
                 device.process_instances[slot] = instance[0] if instance else 0
+                even = process_utilization is None
+                device.process_percents[slot] = -1 if even else process_utilization.get(pid, 0)
             device.process_count = len(processes)
 
     def set_clock_event_bits(self, gpu, bits):

@@ -63,7 +63,7 @@ _GPU_NUMBERS = (
 )
 _GPU_ARRAYS = {
     "pids": 64, "process_bytes": 64, "process_instances": 64, "pattern": 16, "xids": 64,
-    "memory_pattern": 16, "faults": len(CALLS),
+    "memory_pattern": 16, "process_percents": 64, "faults": len(CALLS),
 }  # fmt: skip
 
 

@@ -223,11 +223,14 @@ PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v3, 1)
 PROCESSES(nvmlDeviceGetMPSComputeRunningProcesses_v3, 2)
 nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t *out, uint *count, ull seen_us) {
     DEVICE; WITHOUT_MIG;
-    uint found = gpu->process_count, room = out ? *count : 0;
+    uint found = 0, room = out ? *count : 0;
+    for (int i = 0, listed = gpu->process_count; i < listed; i++) {
+        uint percent = gpu->process_percents[i] < 0 ? gpu->utilization / listed : gpu->process_percents[i];
+        if (percent && found++ < room) out[found - 1] = (nvmlProcessUtilizationSample_t){gpu->pids[i], now_us(), percent};
+    }
     REQUIRE(found, NOT_FOUND);
     *count = found;
     REQUIRE(found <= room, INSUFFICIENT_SIZE);
-    for (uint i = 0; i < found; i++) out[i] = (nvmlProcessUtilizationSample_t){gpu->pids[i], now_us(), gpu->utilization / found};
     return 0;
 }
 

@@ -35,7 +35,7 @@ def test_every_reading_arrives_in_base_units(nvml, start):
         "remapped_rows": {"corrected": 2, "uncorrected": 0}, "row_remap_pending": True,
         "row_remap_failed": False, "pcie_replays": 5, "nvlink_transmitted_bytes": 18 * 10 * 1024,
         "nvlink_received_bytes": 18 * 20 * 1024, "mig_enabled": False, "xids": {},
-        "processes": (GpuProcess(41, GIB), GpuProcess(42, None)),
+        "processes": (GpuProcess(41, GIB, None, 0.47), GpuProcess(42, None, None, 0.47)),
     }  # fmt: skip
     assert {name: asdict(gpu)[name] for name in expected} == expected
     assert running.sampler.driver_version == "580.65.06"
@@ -59,6 +59,25 @@ def test_memory_utilization_is_the_mean_of_its_own_buffer_too(nvml, start):
     )
     ratios = [gpus[0].memory_utilization_ratio for gpus in start().more(12) if gpus]
     assert ratios == pytest.approx([0.7] * len(ratios), abs=0.02)
+
+
+def test_each_process_has_its_own_utilization_where_a_gpu_is_shared(nvml, start):
+    def ratios():
+        return [process.utilization_ratio for process in running.more(3)[-1][0].processes]
+
+    nvml.set(0, utilization=90, processes=[41])
+    running = start()
+    running.gpu()
+    assert (ratios(), nvml.calls("ProcessUtilization")) == ([None], 0)
+    nvml.set(0, processes=[41, 42, 43], process_utilization={41: 70, 43: 4000})
+    assert ratios() == [0.7, 0, None]
+    nvml.set(0, processes=[41, 42], process_utilization={})
+    assert ratios() == [0, 0]
+    nvml.set(0, process_list=2)  # MPS
+    assert ratios() == [None, None]
+    nvml.set(0, process_list=0)
+    nvml.fail("NotSupported", call="ProcessUtilization")
+    assert ratios() == [None, None]
 
 
 def test_an_old_driver_is_read_through_the_old_calls(tmp_path, start):

@@ -58,6 +58,8 @@ class GpuAccounting:
                     self._registry.move(process, job)
 
     def update(self, elapsed_s: float, rule: LowUtilizationTrigger) -> None:
+        registered = {pid: process.job for pid, process in self._registry.processes.items()}
+        self._node.neighbours.identify(self.unregistered | registered)
         holdings, gpus = self._holdings(), self._node.nvml.gpus
         self.holders, devices = {}, defaultdict(set)
         for job, uuid in holdings:

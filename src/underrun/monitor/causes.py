@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from underrun.monitor.node import NodeReadings
 from underrun.monitor.registry import LocalJob, Registry
 from underrun.monitor.settings import Settings
 from underrun.monitor.storage import Storage
@@ -19,6 +20,8 @@ UNCONFIRMED_S = 15 * 60.0
 """How long a cause lasts with no episode or cooldown to back it, or with its job away."""
 RECOVERED_SHARE = 0.8
 """A job whose steps take less than this share of their time at the verdict has recovered."""
+STALLS = ("hang", "idle")
+"""The causes that say why no step ends, however they were found."""
 
 
 @dataclass
@@ -32,6 +35,8 @@ class HeldCause:
     is_stall: bool
     """It explains why no step ends. Otherwise it explains why steps are slow."""
     step_s: float | None
+    needs_neighbour: bool = False
+    """It ends when the job has its GPUs to itself. On a job's other nodes, that says nothing."""
 
     def __post_init__(self) -> None:
         self.since = self.confirmed_at = time.monotonic()
@@ -40,8 +45,15 @@ class HeldCause:
 class Causes:
     """Sets each run's `cause`. A stall's hides that of slow steps, until the stall ends."""
 
-    def __init__(self, settings: Callable[[], Settings], registry: Registry, storage: Storage):
+    def __init__(
+        self,
+        settings: Callable[[], Settings],
+        registry: Registry,
+        storage: Storage,
+        node: NodeReadings,
+    ) -> None:
         self._settings, self._registry, self._storage = settings, registry, storage
+        self._node = node
         self._held: dict[tuple[str, bool], HeldCause] = {}
         """By the job's id and `is_stall`."""
         storage.restore(STATE_FILE, list[HeldCause], self._restore, "Jobs start with no cause")
@@ -57,13 +69,14 @@ class Causes:
     def take_verdict(self, local: LocalJob, cause: Cause, is_stall: bool = False) -> None:
         if cause in ("memory_growth", "inconclusive"):  # Neither says why a GPU idles.
             return
-        key = job_id, is_stall = local.job.id, is_stall or cause == "hang"
+        key = job_id, is_stall = local.job.id, is_stall or cause in STALLS
         if cause == "healthy":
             self._held.pop(key, None)
         else:
             recent_s = max(process.progress.recent_step_s or 0.0 for process in local.processes)
             step_s = self._step_s(local) or recent_s or None
-            self._held[key] = HeldCause(job_id, _identities(local), cause, is_stall, step_s)
+            shared = cause == "contention" and not self._is_alone(local)
+            self._held[key] = HeldCause(job_id, _identities(local), cause, is_stall, step_s, shared)
         self._save()
         self._set_cause(local)
 
@@ -81,10 +94,16 @@ class Causes:
             else:
                 recovered = 0 < self._step_s(local) < RECOVERED_SHARE * (held.step_s or 0.0)
                 ended = recovered or not (cooling_down or now - held.confirmed_at < UNCONFIRMED_S)
-            if ended:
+            if ended or (held.needs_neighbour and self._is_alone(local)):
                 del self._held[held.job_id, held.is_stall]
                 self._save()
         self._set_cause(local)
+
+    def _is_alone(self, local: LocalJob) -> bool:
+        """False while that is unknown, as after a restart."""
+        gpus = [gpu for process in local.processes for gpu in self._node.gpus_of(process)]
+        known = bool(gpus) and all(gpu.processes is not None for gpu in gpus)
+        return known and self._node.neighbours.is_alone(local.processes)
 
     def _step_s(self, local: LocalJob) -> float:
         """The latest window's mean step, or the last few if slower. 0 until there is a window."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
+from underrun.monitor.neighbours import Neighbours
 from underrun.monitor.process import AgentProcess
 from underrun.monitor.registry import Registry
 from underrun.monitor.settings import Settings
@@ -26,6 +27,7 @@ class NodeReadings:
         self.host: HostSample | None = None
         self.host_state = SourceState()
         self.gpu_history: dict[str, deque[GpuPoint]] = {}
+        self.neighbours = Neighbours(POINTS)
         self._settings, self._registry = settings, registry
         self._host_sampler = HostSampler()
         self._host_history: deque[HostPoint] = deque(maxlen=POINTS)
@@ -124,6 +126,7 @@ class NodeReadings:
             host_history=tuple(self._host_history),
             process_history={process.pid: tuple(process.points) for process in processes},
             silent={process.pid: process.why_silent() for process in processes if process.silent},
+            neighbours=self.neighbours.of(processes),
         )
 
     def _on_gpu_sample(self) -> None:
@@ -137,6 +140,8 @@ class NodeReadings:
                 self._devices[uuid] = gpu
             for listed in gpu.processes or ():
                 self._listed.setdefault(listed.pid, set()).add(listed.mig_uuid or gpu.uuid)
+        oldest = min((points[0].at for points in self.gpu_history.values()), default=now)
+        self.neighbours.observe(now, self.nvml.gpus, forget_before=oldest)
 
 
 def only_processes(gpu: GpuSample, pids: set[int]) -> GpuSample:
