@@ -136,6 +136,7 @@ class Captures:
             first_step=result.first_step,
             steps=result.steps if "trace" in delivery.files else 0,
             pause_s=result.pause_s,
+            gpu_lost_s=result.gpu_lost_s,
             note="; ".join(filter(None, notes)) or None,
         )
 

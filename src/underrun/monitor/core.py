@@ -48,7 +48,7 @@ class Monitor:
         self.node = NodeReadings(lambda: self.settings, self.registry)
         self.accounting = GpuAccounting(self.node, self.registry, self.resolver)
         self.captures = Captures(lambda: self.settings, self.node, self.storage)
-        self.causes = Causes(lambda: self.settings, self.registry, self.storage)
+        self.causes = Causes(lambda: self.settings, self.registry, self.storage, self.node)
         self.captures.listeners.append(self.causes.take_capture)
         self.episodes = Episodes(lambda: self.settings, self.captures, self.causes, self.storage)
         self._host_sampled_at = float("-inf")

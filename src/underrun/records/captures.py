@@ -53,6 +53,8 @@ class CapturedProcess(Record, frozen=True):
     """How long the capture held up the training thread, in all."""
     note: str | None = None
     """Why there is no trace, or how it falls short of what was asked."""
+    gpu_lost_s: float | None = None
+    """`pause_s` less the wait for work that the GPU had queued. Known if the GPU was traced."""
 
 
 class CapturedNode(Record, frozen=True):

@@ -60,6 +60,7 @@ class Captured(Record, frozen=True, tag="captured"):
     steps: Count = 0
     pause_s: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     note: Sentence | None = None
+    gpu_lost_s: Annotated[float, Meta(ge=0, le=1e6)] | None = None
 
 
 class CaptureOptions(Record, frozen=True):

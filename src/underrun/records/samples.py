@@ -8,6 +8,8 @@ class GpuProcess(Record, frozen=True):
     """As NVML gives it: normally the host's."""
     memory_used_bytes: int | None = None
     mig_uuid: str | None = None
+    utilization_ratio: float | None = None
+    """The share of the time in which its own kernels ran. Read only on a GPU that is shared."""
 
 
 class MigInstance(Record, frozen=True):

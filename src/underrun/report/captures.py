@@ -74,6 +74,7 @@ def _describe(process: CapturedProcess) -> str:
     facts = [
         counted(process.steps, "step") if process.steps else "stacks" if process.files else None,
         f"paused it for {duration(process.pause_s)}" if process.pause_s else None,
+        f"of which the GPU lost {duration(process.gpu_lost_s)}" if process.gpu_lost_s else None,
         process.note,
     ]
     rank = "" if process.rank is None else f" (rank {process.rank})"

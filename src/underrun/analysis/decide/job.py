@@ -26,8 +26,9 @@ def decide(
     culprit = late if late and ranking.main_cause(mean(waiting)) == "straggler" else None
     decision = (
         hangs.find(ranks, nodes)
-        or _growth(ranks)
+        or _on_any_rank(ranks, "memory_growth")
         or straggler.find_in_histories(ranks)
+        or _on_any_rank(ranks, "contention")
         or _most_common(ranks, culprit.lag.late_us if culprit and culprit.steady else 0)
         or (culprit.decision if culprit else _shared(traces, late))
     )
@@ -53,9 +54,9 @@ def mean(tables: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return {key: round(sum(row.get(key, 0) for row in rows) / len(rows), 3) for key in keys}
 
 
-def _growth(ranks: Sequence[TraceAnalysis]) -> JobDecision | None:
+def _on_any_rank(ranks: Sequence[TraceAnalysis], cause: Cause) -> JobDecision | None:
     for rank in ranks:
-        if (cause := rank.verdict.cause) == "memory_growth":
+        if rank.verdict.cause == cause:
             return JobDecision(found("one_rank", cause=cause, rank=rank.rank), rank, rank.verdict)
     return None
 

@@ -14,7 +14,7 @@ from underrun.analysis.attribution import samples
 from underrun.analysis.attribution.history import HistoryAccount
 from underrun.analysis.decide import ranking
 from underrun.analysis.decide.ranking import LESSER_SHARE, with_fixes
-from underrun.analysis.evidence import stacks
+from underrun.analysis.evidence import neighbours, stacks
 from underrun.analysis.evidence.history import BUSY, SLOWER
 from underrun.analysis.rules import cpu_shortage, healthy, small_batch
 from underrun.analysis.rules.base import MAIN_SHARE, with_measurements
@@ -213,6 +213,7 @@ def _against_utilization(
         return account.without_stall("inconclusive", "gpu_idle")
     waits = main.source == "trace" and main.cause in ("launch", "sync", "host")
     alone = history.uses_cuda and (trace.world_size or 1) == 1  # A peer may share the GPU.
+    alone = alone and not neighbours.at_work(history)
     if not (waits and alone and history.utilization > 1 - MAIN_SHARE):
         return None
     # NVML does not see the gaps between queued kernels. Other gaps it does, if every step has them.
