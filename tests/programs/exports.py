@@ -71,7 +71,7 @@ def compiles():
 
 def recurses():
     serve(2)
-    print(Chain()(x, (sys.getrecursionlimit() - 120) // 3).sum().item())
+    print(Chain()(x, (sys.getrecursionlimit() - 150) // 4).sum().item())
 
 
 globals()[sys.argv[1]]()
