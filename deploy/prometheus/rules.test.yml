@@ -50,12 +50,15 @@ tests:
           - exp_labels: {job_id: "1", user: ann, severity: warning}
             exp_annotations: {summary: Job 1 holds 1 GPU(s) with no process on them.}
 
-  - name: a job hangs, but not one that is suspended or has a rank at work
+  - name: a job hangs, but not one that is suspended, is idle or has a rank at work
     interval: 1m
     input_series:
       - {series: 'underrun_job_info{instance="a", job_id="hung"}', values: 1x30}
       - {series: 'underrun_job_info{instance="a", job_id="suspended"}', values: 1x30}
       - {series: 'underrun_job_info{instance="a", job_id="validating"}', values: 1x30}
+      - {series: 'underrun_job_info{instance="a", job_id="notebook"}', values: 1x30}
+      - {series: 'underrun_process_stalled_seconds{instance="a", job_id="notebook", rank="0"}', values: 0+60x30}
+      - {series: 'underrun_job_gpu_explained_idle_seconds_total{instance="a", job_id="notebook", cause="idle"}', values: _x5 0+60x25}
       - {series: 'underrun_process_stalled_seconds{instance="a", job_id="hung", rank="0"}', values: 0+60x30}
       - {series: 'underrun_process_stalled_seconds{instance="a", job_id="suspended", rank="0"}', values: 0+60x30}
       - {series: 'underrun_process_stopped{instance="a", job_id="suspended", rank="0"}', values: 1x30}

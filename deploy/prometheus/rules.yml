@@ -52,6 +52,8 @@ groups:
           min by (job_id) (
             underrun_process_stalled_seconds
             unless on (instance, job_id, rank) underrun_process_stopped == 1
+            unless on (instance, job_id)
+              rate(underrun_job_gpu_explained_idle_seconds_total{cause="idle"}[5m]) > 0
           )
           * on (job_id) group_left (user, account, job_namespace) job_id:underrun_info:group
           > 900

@@ -25,7 +25,9 @@ _TORCH = re.compile(
 _DEVICE = re.compile(r"(^|/)torch/(cuda|accelerator)/")
 _MODEL = re.compile(r"(^|/)torch/(nn/modules/module\.py|optim/|autograd/|_dynamo/)")
 _LOADER = re.compile(r"(^|/)(torch/utils/data|torchdata)/")
-_SHELL = re.compile(r"/(ipykernel|IPython|_pyrepl)/|/python[\d.]+/code\.py$|/ray/_private/worker\.py$")
+_SHELL = re.compile(
+    r"/(ipykernel|IPython|_pyrepl)/|/python[\d.]+/code\.py$|/ray/_private/worker\.py$"
+)
 _RUNS_A_COMMAND = ("run_code", "runcode", "function_executor", "actor_method_executor")
 _LISTENING = {("socketserver.py", "serve_forever"), ("base_events.py", "_run_once")}
 _TAKING_A_REQUEST = {("socket.py", "accept"), ("thread.py", "_worker"), ("runners.py", "run")}
