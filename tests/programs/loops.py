@@ -40,14 +40,14 @@ def two_optimizers():
 
 
 def critic_twice():
-    """Two iterations count twice, while the agent learns the pattern."""
+    """Three iterations count twice, while the agent learns the pattern."""
     critic, actor = (torch.optim.SGD(loop.model[n].parameters(), lr=0.01) for n in (0, -1))
     source = loop.batches()
     for step in loop.steps():
         batch = next(source)
         for optimizer in (critic, critic, actor):
             loop.learn(loop.model, optimizer, batch)
-    idle(step + 1 + 2)
+    idle(step + 1 + 3)
 
 
 def closure():
