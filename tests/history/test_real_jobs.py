@@ -40,7 +40,7 @@ for step, batch in enumerate(torch.utils.data.DataLoader(Rows(), num_workers={wo
     [
         ("torch.save(Slow(), io.BytesIO())", 0, "checkpoint", "torch.save", {"every_steps": 150}),
         ("report()", 0, "host", "time.sleep(1)", {"every_steps": 150}),
-        ("pass", 1, "input", "for step", {"workers": 1}),
+        ("pass", 1, "input", "time.sleep(0.1)", {"workers": 1}),
     ],
 )
 def test_a_capture_names_the_cause_and_the_line(tmp_path, stall, workers, cause, line, measured):

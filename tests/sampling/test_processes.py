@@ -81,6 +81,14 @@ def test_workers_are_counted_with_their_process(trainer):
     assert usage.read_bytes is not None
 
 
+def test_the_workers_cores_are_those_that_any_of_them_may_use(trainer):
+    tell(trainer, "fork")
+    (worker,) = psutil.Process(trainer.pid).children()
+    assert ProcessSampler(trainer.pid).sample().worker_cores == len(os.sched_getaffinity(0))
+    worker.cpu_affinity(worker.cpu_affinity()[:1])
+    assert ProcessSampler(trainer.pid).sample().worker_cores == 1
+
+
 def test_a_worker_counts_once_whether_it_lives_exits_or_was_never_seen(trainer):
     sampler = ProcessSampler(trainer.pid)
     seen = []
@@ -140,6 +148,11 @@ def test_a_reused_pid_is_not_the_same_process(tmp_path):
     assert sampler.sample()
     tree(tmp_path, fake_process(200))
     assert sampler.sample() is None
+
+
+def test_what_workers_copied_is_private_memory(tmp_path):
+    sampler = ProcessSampler(7, proc=tree(tmp_path, fake_process(100)))
+    assert sampler.sample(copied_bytes=500).private_bytes == sampler.sample().private_bytes + 500
 
 
 def test_what_cannot_be_read_is_absent(tmp_path):

@@ -1,4 +1,4 @@
-"""Times the waits for DataLoaders, and passes on the signs of evaluation."""
+"""Times the waits for DataLoaders, finds their workers, and passes on the signs of evaluation."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import is_grad_enabled
-from torch.utils.data import dataloader
+from torch.utils.data import _utils, dataloader
 
-from . import get_ident, stacks
+from . import datasets, get_ident, in_worker, stacks
 from .core import Agent
 from .imports import when_imported
 from .patching import After, observe
@@ -24,9 +24,16 @@ def install(agent: Agent) -> None:
         if "eval" in vars(modeling.PreTrainedModel):  # It does not call torch's.
             observe(modeling.PreTrainedModel, "eval", partial(_evaluating, agent))
 
+    def watch_torchdata(stateful: ModuleType) -> None:
+        # Unlike its iterator's `__next__`, this does not call torch's.
+        observe(stateful.StatefulDataLoader, "__iter__", partial(_starting_epoch, agent))
+
     observe(dataloader._BaseDataLoaderIter, "__next__", partial(_fetching, agent))
     observe(dataloader.DataLoader, "__iter__", partial(_starting_epoch, agent))
     observe(torch.nn.Module, "eval", partial(_evaluating, agent))
+    # The first thing that a worker calls, torchdata's too, however it was started.
+    observe(_utils.signal_handling, "_set_worker_signal_handlers", in_worker.start)
+    when_imported("torchdata.stateful_dataloader.stateful_dataloader", watch_torchdata)
     when_imported("transformers.modeling_utils", watch_transformers)
 
 
@@ -46,6 +53,8 @@ def _fetching(agent: Agent, iterator: object, loader: LoaderTimes | None = None)
         loader = recorder.loaders.get(id(fields.get("_dataset"))) or _loader(recorder, fields, "_")
         loader.batches += 1
         restart = not fields.get("_num_yielded")
+        if restart or loader.batches == 1:
+            _note_workers(loader, fields)
     if recorder.phase == "data":  # A dataset that reads from a loader of its own.
         return None
     agent.evaluation.note_fetch(loader, is_grad_enabled())
@@ -63,8 +72,19 @@ def _starting_epoch(agent: Agent, source: object) -> After | None:
     batch_size = fields.get("batch_size")
     loader.facts["persistent"] = bool(fields.get("persistent_workers"))
     loader.facts["batch_size"] = batch_size if type(batch_size) is int else None
+    loader.facts["starting"] = True
     loader.restarts += 1
     return _fetching(agent, source, loader)
+
+
+def _note_workers(loader: LoaderTimes, fields: dict[str, Any]) -> None:
+    loader.facts["starting"] = False
+    if type(workers := fields.get("_workers")) is list:
+        started = (getattr(worker, "__dict__", {}).get("_popen") for worker in workers)
+        loader.facts["worker_pids"] = [process.pid for process in started if process]
+        if "rows" not in loader.facts:
+            loader.facts["rows"] = None  # If the search fails, it is not tried in each epoch.
+            loader.facts["rows"] = datasets.largest_container(fields.get("_dataset"))
 
 
 def _loader(recorder: Recorder, fields: dict[str, Any], prefix: str) -> LoaderTimes:

@@ -69,6 +69,7 @@ class Link:
     def close_descriptors(self) -> None:
         """Called in a forked child, where this thread does not exist."""
         self._disconnect()
+        self._reporter.close()
         if self._capture and self._capture.trace:
             self._capture.trace.close()
 

@@ -13,9 +13,11 @@ from typing import Any
 
 from ..frames import is_library
 from ..protocol import PHASES, STEP_BUCKETS_S, STEP_COLUMNS, Message
-from . import facts, stacks
+from . import facts, notebooks, stacks, switching
 from .descriptors import Descriptor
+from .gil import GilWatch
 from .recorder import ROW, Recorder
+from .workers import Workers
 
 SAMPLE_PERIOD_S = 0.2
 DENSE_SAMPLE_PERIOD_S = 0.05
@@ -30,6 +32,7 @@ class Reporter:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._sampler = stacks.Sampler()
+        self._gil, self._workers = GilWatch(), Workers()
         self._jitter = Random()  # The job's own random state is not ours to advance.
         self._sampled_at = self._moved_at = perf_counter()
         self._usual_step_s = float("inf")
@@ -40,13 +43,19 @@ class Reporter:
         self._written_bytes = 0
 
     def sample(self, dense: bool) -> float:
-        """Samples the training thread's stack, and returns the time to the next sample."""
+        """Samples the training thread and what it waits for, and returns the time to the next."""
         recorder, now = self._recorder, perf_counter()
         weight_s, self._sampled_at = now - self._sampled_at, now
+        waited_s = weight_s if recorder.phase == "data" else 0.0
         moved = self._sampler.sample(self._training_thread(), now, weight_s, self._phase())
         # In a step a moving stack proves nothing: it may be polling for what never comes.
         if moved and (recorder.phase or self._recorder.evaluating) and recorder.phase != "data":
             self._moved_at = now
+        self._gil.sample(self._training_thread(), now, weight_s)
+        if waited_s and self._sampler.is_fetching():
+            switching.wait_a_moment(self._jitter)
+            self._sampler.retake(self._training_thread())
+        self._workers.poll(list(recorder.loaders.values()), now, waited_s)
         overdue = 0 < now - recorder.step_ended_at - 2 * self._usual_step_s < DENSE_FOR_S
         period_s = DENSE_SAMPLE_PERIOD_S if dense or overdue else SAMPLE_PERIOD_S
         return period_s * self._jitter.uniform(0.5, 1.5)  # Or we could beat with the steps.
@@ -68,6 +77,7 @@ class Reporter:
             "recent_step_s": recorder.recent_step_s() or None,
             "phase_seconds": dict(zip(PHASES, self._phase_seconds)),
             "samples": recorder.samples,
+            "worker_copied_bytes": self._workers.copied_bytes(),
             "evaluating": self._recorder.evaluating,
             **recorder.about_work(),
             **self._ages(),
@@ -96,6 +106,7 @@ class Reporter:
                 {
                     **loader.facts,
                     "stack": index(loader.facts["stack"]),
+                    "rows": (rows := loader.facts.get("rows")) and (*rows[:2], index(rows[2])),
                     "batches": loader.batches,
                     "restarts": loader.restarts,
                     "wait_s": loader.wait_s,
@@ -104,6 +115,8 @@ class Reporter:
             ],
             "sites": {phase: index(stack) for phase, stack in list(recorder.sites.items())},
             "samples": [(*s[:2], index(s.stack), s.phase) for s in self._sampler.samples],
+            "worker_samples": [(*s[:2], index(s.stack), *s[3:]) for s in self._workers.samples],
+            "gil_samples": [(*s[:2], index(s.stack), *s[3:]) for s in self._gil.samples],
             "threads": [
                 {"name": name, "training": ident == training, "stack": index(stack)}
                 for ident, name, stack in stacks.all_threads()
@@ -111,8 +124,12 @@ class Reporter:
             **self._ages(),
         }
         recording["stacks"] = [[frames.setdefault(f, len(frames)) for f in s] for s in table]
-        recording["frames"] = [(*frame, is_library(frame[0])) for frame in frames]
+        cells = notebooks.cell_names()
+        recording["frames"] = [(cells.get(f[0], f[0]), *f[1:], is_library(f[0])) for f in frames]
         return recording
+
+    def close(self) -> None:
+        self._workers.close()
 
     def _add_new_steps(self) -> None:
         last = self._recorder.steps

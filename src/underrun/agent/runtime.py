@@ -7,7 +7,7 @@ import os
 import sys
 from functools import partial
 
-from . import thread
+from . import switching, thread
 from .core import Agent
 from .failures import guarded
 from .imports import when_imported
@@ -22,6 +22,7 @@ def attach(late: bool = True) -> Agent:
         agent = _agent = Agent()
         late = late and "torch" in sys.modules
         thread.install()
+        switching.install()
         atexit.register(guarded, agent.at_exit)
         os.register_at_fork(
             before=partial(guarded, agent.before_fork),

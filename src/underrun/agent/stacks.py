@@ -44,12 +44,24 @@ class Sampler:
 
     def sample(self, thread: int, now: float, weight_s: float, phase: str | None) -> bool:
         """Takes one sample, and tells whether the thread has moved since the last."""
-        if len(self._frames) > MAX_SAMPLES:
-            self._frames.clear()
-        stack = tuple([self._frames.setdefault(frame, frame) for frame in of_thread(thread)])
+        stack = self._shared(of_thread(thread))
         moved = not self.samples or self.samples[-1].stack != stack
         self.samples.append(Sample(now, weight_s, stack, phase))
         return moved
+
+    def is_fetching(self) -> bool:
+        """Whether the latest sample is in a Dataset or a `collate_fn`."""
+        return any(map(_is_fetch, self.samples[-1].stack))
+
+    def retake(self, thread: int) -> None:
+        """Gives the latest sample the thread's stack of now, if it is still fetching."""
+        if any(map(_is_fetch, stack := of_thread(thread))):
+            self.samples[-1] = self.samples[-1]._replace(stack=self._shared(stack))
+
+    def _shared(self, stack: Stack) -> Stack:
+        if len(self._frames) > MAX_SAMPLES:
+            self._frames.clear()
+        return tuple([self._frames.setdefault(frame, frame) for frame in stack])
 
 
 def here() -> Stack:
@@ -86,6 +98,10 @@ def all_threads() -> list[tuple[int, str, Stack]]:
 
 def _without_agent(frames: list[Frame]) -> Stack:
     return tuple([(file, line or 0, name) for file, line, name in frames if not is_agent(file)])
+
+
+def _is_fetch(frame: Frame) -> bool:
+    return frame[0].endswith("/torch/utils/data/_utils/fetch.py")
 
 
 def is_agent(file: str) -> bool:

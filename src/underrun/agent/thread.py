@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterator
 from gc import disable, enable, get_threshold, isenabled, set_threshold
 from itertools import chain, compress, starmap
 from math import ceil
+from time import perf_counter
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -32,6 +33,7 @@ _PR_SET_NAME = 15
 _libc = ctypes.CDLL(None)
 _thresholds = list(get_threshold())
 """The job's, as of the last time that they were raised."""
+_late_s = [0.0]
 
 
 class _PollRequest(ctypes.Structure):
@@ -67,9 +69,15 @@ def wait(seconds: float, descriptor: int = -1, events: int = 0) -> bool:
     request = _PollRequest(descriptor, events, 0)
     # Unlike `select.poll`, this makes no object that could set off a collection.
     polling = atomic.call(_libc.poll, ctypes.byref(request), 1, ceil(seconds * 1000))
-    raising = _raising_thresholds()
+    raising, due_at = _raising_thresholds(), perf_counter() + ceil(seconds * 1000) / 1000
     atomic.run(atomic.call(set_threshold, *_jobs_thresholds()), polling, raising)
+    _late_s[0] = perf_counter() - due_at
     return bool(request.revents)
+
+
+def late_s() -> float:
+    """How long the latest wait overran, for want of the GIL or of a core."""
+    return _late_s[0]
 
 
 def return_free_memory() -> None:
@@ -89,10 +97,12 @@ def _raising_thresholds() -> Iterator[Any]:
     """Reading them makes a tuple, so collection is off for that instant. A first of 0 means off."""
     was_enabled: list[bool] = []
     too_low = map(range(1, RAISED).__contains__, _thresholds)
+    # A DataLoader worker may have two such threads for a moment.
+    jobs = filter(((RAISED,) * 3).__ne__, atomic.call(get_threshold))
     return chain(
         map(was_enabled.append, atomic.call(isenabled)),
         atomic.call(disable),
-        map(_thresholds.__setitem__, [slice(None)], atomic.call(get_threshold)),
+        map(_thresholds.__setitem__, [slice(None)], jobs),
         starmap(set_threshold, compress([(RAISED,) * 3], too_low)),
         starmap(enable, compress([()], was_enabled)),
     )

@@ -33,6 +33,42 @@ class StackSample(Record, frozen=True, array_like=True):
     """One of `protocol.PHASES`, if the thread was inside of one."""
 
 
+class WorkerSample(Record, frozen=True, array_like=True):
+    """Where a DataLoader worker was. It was asked at the `StackSample` of the same time."""
+
+    at_s: float
+    weight_s: float
+    stack: int
+    """It ends at the worker's loop."""
+    loader: int
+    """An index into `loaders`."""
+
+
+class GilSample(Record, frozen=True, array_like=True):
+    """The `weight_s` up to `at_s`, in which other Python threads were busy."""
+
+    at_s: float
+    weight_s: float
+    stack: int
+    thread: str
+    """The name of the one that held the GIL, whose stack it is, or else of the busiest."""
+    busy_s: float
+    """The CPU time of them all."""
+    waited_s: float
+    """The most that the training thread can have waited for the GIL."""
+    held: bool
+    """Whether one held the GIL at `at_s`."""
+
+
+class Rows(Record, frozen=True, array_like=True):
+    """A Dataset's longest list, tuple or dict."""
+
+    name: str
+    count: int
+    stack: int
+    """The line that reads it. It is empty if none was found."""
+
+
 class Thread(Record, frozen=True):
     name: str
     training: bool
@@ -54,6 +90,8 @@ class Loader(Record, frozen=True):
     batch_size: int | None = None
     persistent: bool | None = None
     """This and `batch_size` are known once the loader has restarted."""
+    rows: Rows | None = None
+    """Only if it has workers, and the rows are many."""
 
 
 class Recording(Record, frozen=True):
@@ -88,6 +126,8 @@ class Recording(Record, frozen=True):
     latency_s: dict[str, float] = {}
     """These three are as in `snapshot.Progress`."""
     facts: JobFacts = JobFacts()
+    worker_samples: tuple[WorkerSample, ...] = ()
+    gil_samples: tuple[GilSample, ...] = ()
 
 
 class GpuPoint(Record, frozen=True, omit_defaults=True):

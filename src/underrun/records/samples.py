@@ -107,7 +107,8 @@ class ProcessUsage(Record, frozen=True):
     resident_bytes: int | None = None
     """Of the process and its workers."""
     private_bytes: int | None = None
-    """The part of that which is not mapped from a file or shared memory, and so can leak."""
+    """The part of that which is not mapped from a file or shared memory, and so can leak.
+    It includes `worker_copied_bytes`."""
     read_bytes: int | None = None
     written_bytes: int | None = None
     stopped: bool | None = None
@@ -126,6 +127,10 @@ class ProcessUsage(Record, frozen=True):
     """Of its cgroup."""
     memory_headroom_bytes: int | None = None
     """What it can still take before its cgroup's limit or the host's memory runs out."""
+    worker_cores: int | None = None
+    """Cores that the workers' affinities allow between them."""
+    worker_copied_bytes: int | None = None
+    """What forked workers have copied of their parent's memory, by its agent's word."""
 
 
 class SourceState(Record, frozen=True):

@@ -6,7 +6,7 @@ the process's memory lock (cmdline, environ, smaps), which a stuck process may h
 
 import os
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -49,9 +49,15 @@ class ProcessSampler:
         self._runqueue_ns = self._io_wait_ticks = 0
         self._cpu_limit: float | None = None
         self._headroom_bytes: int | None = None
+        self._worker_cores: int | None = None
 
-    def sample(self, registered: Container[int] = ()) -> ProcessUsage | None:
-        """`None` once the process is gone. A descendant in `registered` is a rank, not a worker."""
+    def sample(
+        self, registered: Container[int] = (), copied_bytes: int | None = None
+    ) -> ProcessUsage | None:
+        """`None` once the process is gone. A descendant in `registered` is a rank, not a worker.
+
+        `copied_bytes` is what the agent says of its workers. No file that is read here shows it.
+        """
         full_scan = self._samples % _FULL_SCAN_EVERY == 0
         self._samples += 1
         tasks = self._read_family(self._find_family(full_scan, registered))
@@ -61,6 +67,8 @@ class ProcessSampler:
         if full_scan:
             self._read_limits()
         workers = {pid: task for pid, task in tasks.items() if pid != self._pid}
+        if full_scan or workers.keys() != self._tasks.keys() - {self._pid}:
+            self._worker_cores = _allowed_cores(workers)
         self._count_waits(workers)
         self._tasks = tasks
         family = tasks.values()
@@ -70,7 +78,7 @@ class ProcessSampler:
         usage = ProcessUsage(
             cpu_seconds=(main.stat.own_ticks + worker_ticks) / _TICKS_PER_S,
             resident_bytes=(private_pages + max(t.shared_pages for t in family)) * _PAGE_BYTES,
-            private_bytes=private_pages * _PAGE_BYTES,
+            private_bytes=private_pages * _PAGE_BYTES + (copied_bytes or 0),
             read_bytes=self._io("read_bytes"),
             written_bytes=self._io("write_bytes"),
             stopped=main.stat.state in "Tt" or self._cgroups.frozen(),
@@ -78,6 +86,8 @@ class ProcessSampler:
             cpu_limit=self._cpu_limit,
             throttled_seconds=self._cgroups.throttled_seconds(),
             memory_headroom_bytes=self._headroom_bytes,
+            worker_cores=self._worker_cores,
+            worker_copied_bytes=copied_bytes,
         )
         if not self._kernel_lists_children:
             return usage
@@ -156,3 +166,11 @@ class ProcessSampler:
         available_kib = read_table(f"{self._proc}/meminfo").get("MemAvailable")
         headrooms = (self._cgroups.memory_headroom_bytes(), available_kib and available_kib * 1024)
         self._headroom_bytes = min((room for room in headrooms if room is not None), default=None)
+
+
+def _allowed_cores(pids: Iterable[int]) -> int | None:
+    cores: set[int] = set()
+    for pid in pids:
+        with suppress(OSError):
+            cores |= os.sched_getaffinity(pid)
+    return len(cores) or None

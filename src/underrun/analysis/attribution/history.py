@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from underrun.analysis.attribution.trace import MENTION_SHARE
-from underrun.analysis.evidence import lines
+from underrun.analysis.evidence import gil, lines
 from underrun.analysis.evidence.history import RecordingView, hits
 from underrun.analysis.intervals import Floats
 from underrun.analysis.rules import REMARKS, RULES, cpu_shortage
@@ -38,7 +38,11 @@ class HistoryAccount:
 
     def _find_stalls(self) -> tuple[Finding, ...]:
         history, blamed, ranked = self.history, {}, []
-        if slow := lines.find(history):
+        slow = lines.find(history)
+        if holder := _gil_holder(history, slow):
+            self.spent["host"] = holder.spent
+            blamed["host"] = found("gil", holder.line, thread=holder.thread)
+        elif slow:
             cause = "checkpoint" if slow.is_saving(history) else "host"
             timed = self.spent.get(cause, np.zeros_like(slow.spent))
             self.spent[cause] = timed + slow.spent
@@ -52,6 +56,8 @@ class HistoryAccount:
                 added_s = _added_s(history, times, ratio)
                 finding = with_measurements(finding, grew=added_s > 0, **_pattern(history, times))
                 saved = self._most_saved(cause, times, ratio, added_s > 0)
+                if finding.variant == "gil" and not added_s:  # Each wait also cools the caches.
+                    saved = most_idle(history, self.busy)
                 finding = with_measurements(finding, most_saved_ratio=saved)
                 ranked.append((-added_s, -ratio, _charged(history, finding, cause, ratio)))
         return tuple(finding for *_, finding in sorted(ranked, key=lambda item: item[:2]))
@@ -110,6 +116,9 @@ class HistoryAccount:
         shortage = next((r for r in self.remarks if r.variant == "cpu_shortage"), None)
         if not (shortage and ratio):
             return ()
+        # A thread that waits for the GIL keeps waking, and then waits for a core to no purpose.
+        if any(s.variant == "gil" and s.ratio > ratio / 2 for s in self.measured_stalls):
+            return ()
         # The thread also waits, running, for its pool's threads that have no core. Only a faster
         # past or the GPU's work limits what cores would gain.
         saved = max(ratio, _slowed(history)) if grew else most_idle(history, self.busy)
@@ -147,16 +156,29 @@ class HistoryAccount:
     def add_locations(self, finding: Finding) -> Finding:
         """A trace's finding, with the line and the loader that only the history knows."""
         history = self.history
+        stall = next((s for s in self.measured_stalls if s.cause == finding.cause), None)
+        if stall and stall.variant == "gil":
+            finding = replace(finding, variant="gil", site=stall.site)
+            return with_measurements(finding, thread=stall.measurements["thread"])
         if finding.cause == "host" and (line := lines.line_for(history, finding.ratio)):
             finding = replace(finding, site=line)
             return with_measurements(finding, **lines.library_call(history, line))
-        stall = next((s for s in self.measured_stalls if s.cause == finding.cause), None)
         if stall and finding.cause == "input":
             kept = {k: v for k, v in finding.measurements.items() if k != "should_pin"}
             kept |= stall.measurements
             finding = replace(finding, variant=stall.variant, measurements=kept)
         site = stall.site if stall else history.site(finding.cause)
         return replace(finding, site=site or finding.site)
+
+
+def _gil_holder(history: RecordingView, slow: lines.SlowLine | None) -> gil.Holder | None:
+    """Waiting for the GIL stretches every line, so a line must take far longer to come first."""
+    if (holder := gil.find(history)) is None:
+        return None
+    ratio = holder.spent[history.window].sum() / history.window_s
+    slow_ratio = slow.spent[history.window].sum() / history.window_s if slow else 0.0
+    rival = max(slow_ratio, lines.busiest_share(history))
+    return holder if ratio >= max(MAIN_SHARE, rival / 2) else None
 
 
 def _at_a_line(history: RecordingView, slow: lines.SlowLine, variant: str | None) -> Finding:

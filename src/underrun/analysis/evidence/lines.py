@@ -20,6 +20,7 @@ _BLAME_SHARE = 0.55
 # With no trace and no faster steps to compare with, a function must take this much of a step.
 _STEADY_SHARE = 1 / 3
 _SAVING = re.compile(r"(save|write)_?(checkpoint|ckpt|pretrained)|(checkpoint|ckpt)_?save")
+_CLOSURES = ("closure", "training_step")
 
 Lines = dict[Site, float]
 
@@ -54,12 +55,17 @@ def find(history: RecordingView) -> SlowLine | None:
 def line_for(history: RecordingView, ratio: float) -> Site | None:
     """The line behind pauses that a trace shows to take `ratio` of the time."""
     samples = [s for s in history.samples if s.phase is None and s.at_s >= history.start_s]
-    shares = _shares(samples, "inside", "outside")
+    shares = _own_shares(samples, "inside", "outside")
     if not history.uses_cuda:
         return _top(shares)[0]
     # The busiest line may merely be where the host waits for the GPU.
     functions = _by_function(shares).values()
     return _top(min(functions, key=lambda f: abs(sum(f.values()) - ratio), default={}))[0]
+
+
+def busiest_share(history: RecordingView) -> float:
+    """Of the window's samples, those in the busiest function outside the model."""
+    return _top(_own_shares(history.samples_in(history.window), "outside"))[1]
 
 
 def library_call(history: RecordingView, line: Site) -> dict[str, Any]:
@@ -102,7 +108,7 @@ def _grown(history: RecordingView) -> SlowLine | None:
 
 def _steady(history: RecordingView) -> SlowLine | None:
     samples = history.samples_in(history.window)
-    line, share = _top(_shares(samples, "outside"))
+    line, share = _top(_own_shares(samples, "outside"))
     if line is None or share < _STEADY_SHARE or _count(samples, line) < _MIN_SAMPLES:
         return None
     return SlowLine(line, history.other * share)
@@ -112,9 +118,37 @@ def _shares(samples: Sequence[LocatedSample], *activities: stacks.Activity) -> L
     total_s = sum(sample.weight_s for sample in samples)
     shares: Lines = defaultdict(float)
     for sample in samples:
-        if sample.line and sample.activity in activities:
+        if sample.line and _activity(sample) in activities:
             shares[sample.line] += sample.weight_s / total_s
     return shares
+
+
+def _own_shares(samples: Sequence[LocatedSample], *activities: stacks.Activity) -> Lines:
+    """A line that runs the whole loop, like `fit()`, gets all that a framework does in between.
+
+    That is no one piece of work, so the line counts only for the file with most of it.
+    """
+    shares = _shares(samples, *activities)
+    total_s = sum(sample.weight_s for sample in samples)
+    distinct = {sample.stack for sample in samples if sample.stack}
+    held = Counter(site for stack in distinct for site in {(f.file, f.line) for f in stack})
+    for line in shares:
+        if len(shares) > 1 and held[line.file, line.line] == len(distinct):
+            files: dict[str, float] = defaultdict(float)
+            for sample in samples:
+                if sample.line == line and _activity(sample) in activities:
+                    files[sample.stack[0].file] += sample.weight_s / total_s
+            shares[line] = max(files.values())
+    return shares
+
+
+def _activity(sample: LocatedSample) -> stacks.Activity:
+    """A loop's body is outside the model, even where the optimizer's step calls it."""
+    if sample.activity != "inside":
+        return sample.activity
+    callers = (frame.function for frame in sample.stack)
+    nearest = next((name for name in callers if name in (*_CLOSURES, "_call_impl")), None)
+    return "outside" if nearest in _CLOSURES else "inside"
 
 
 def _by_function(lines: Lines) -> dict[tuple[str, str], Lines]:

@@ -1,3 +1,6 @@
 """Spend less of the training thread on choosing samples."""
 
-ADVICE = {"input.sampler": "Compute the sampler's order once, or with array operations."}
+ADVICE = {
+    "input.sampler": "Compute what the sampler needs (lengths, groups, weights) once, in its "
+    "`__init__`, and draw each epoch's order with array operations. More workers will not help.",
+}

@@ -1,3 +1,6 @@
 """Take Python work that holds the GIL out of the process."""
 
-ADVICE = {"host.gil": "Move that thread's work to another process."}
+ADVICE = {
+    "host.gil": "Move that thread's work to another process (`multiprocessing`, or a "
+    "`ProcessPoolExecutor`), or do it in calls that release the GIL, as NumPy's and torch's do.",
+}

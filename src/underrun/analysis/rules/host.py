@@ -42,9 +42,13 @@ def measure_trace(trace: TraceView, time: Intervals) -> Finding:
 
 
 def describe(finding: Finding) -> str:
+    m = finding.measurements
+    if finding.variant == "gil":
+        by_history = finding.source == "history"
+        lost = stalled(finding, "Waiting for the GIL") if by_history else f"{waited(finding)}."
+        return f"{lost} The thread {quoted(m['thread'])} holds the GIL."
     if finding.source == "history":
         return stalled(finding, "Host code")
-    m = finding.measurements
     if finding.variant == "elements":
         return f"{waited(finding)} in a loop over single elements: {rate(finding, 'tiny op')}."
     doing = (

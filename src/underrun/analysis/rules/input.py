@@ -1,18 +1,21 @@
 """The next batch is not ready."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from msgspec.structs import replace
 
 from underrun.analysis import names
 from underrun.analysis.events import Events, Kind
-from underrun.analysis.evidence import stacks
-from underrun.analysis.evidence.history import RecordingView, busiest_line
+from underrun.analysis.evidence import stacks, workers
+from underrun.analysis.evidence.history import LocatedSample, Reading, RecordingView, busiest_line
 from underrun.analysis.evidence.trace import TraceView
 from underrun.analysis.intervals import Intervals, count_within
 from underrun.analysis.phrases import percent, quoted, sentences, stalled, took, waited
 from underrun.analysis.rules.base import Rule, found, with_measurements
 from underrun.records.findings import Finding
-from underrun.text import counted
+from underrun.records.recording import Loader
+from underrun.text import counted, size
 
 SIGN = r"^enumerate\(Data(Loader|Pipe)\)#|data_?loader\.py\(\d+\): __(next|iter)__$"
 # What people call the ranges and functions that fetch and prepare data.
@@ -28,6 +31,9 @@ _THROTTLED_SHARE = 0.1
 _WAITING_SHARE = 0.25
 _BLOCKED_SHARE = 0.5
 _FULL_SHARE = 0.9
+_MOST = 0.5
+_MIN_SAMPLES = 3
+_READING_BYTES_PER_S = 2**16
 
 
 def claim(trace: TraceView, unclaimed: Intervals) -> Intervals:
@@ -87,7 +93,14 @@ def measure_history(history: RecordingView) -> Finding:
     # By whole steps, since the step that starts new workers has also waited for the old to end.
     mid_epoch = waits[history.column("restart")[history.window] == 0]
     restart_ratio = 1 - mid_epoch.mean() / waits.mean() if len(mid_epoch) else 1.0
-    if loader.workers <= 0:
+    samples = history.samples_in(history.window, "data")
+    choosing, loading = workers.in_sampler(samples), workers.loading(history, loader)
+    blamed, line = loading, workers.users_line(loading)
+    if len(choosing) >= _MIN_SAMPLES and _share(choosing, samples) > _MOST:
+        finding = found("sampler", share=_share(choosing, samples))
+        blamed, line = choosing, workers.users_line(choosing)
+    elif loader.workers <= 0:
+        blamed, line = samples, busiest_line(samples)
         cores = history.rate(lambda usage: usage.cpu_seconds)
         queued = history.rate(lambda usage: usage.runqueue_seconds) or 0.0
         blocked = cores is not None and 1 - cores - queued > _BLOCKED_SHARE * wait_ratio
@@ -96,38 +109,82 @@ def measure_history(history: RecordingView) -> Finding:
     elif restart_ratio > 0.5:
         variant = "epoch_start" if loader.persistent else "restart"
         finding = found(variant, share=restart_ratio, persistent=loader.persistent)
+        instants = {sample.at_s for sample in loading}
+        if _share([sample for sample in samples if sample.at_s in instants], samples) < _MOST:
+            blamed, line = [], None  # It is the processes that take long to start and to end.
+    elif handover := _handover(history, loader, samples):
+        finding, blamed, line = handover, [], None
     else:
         finding = _workers_limit(history, loader.workers)
-    line = None if loader.workers else busiest_line(history.samples_in(history.window, "data"))
-    finding = replace(finding, site=line or stacks.users_line(history.stack(loader.stack)))
     return with_measurements(
-        finding, dataset=loader.dataset, workers=loader.workers, wait_ratio=wait_ratio
+        replace(finding, site=line or stacks.users_line(history.stack(loader.stack))),
+        dataset=loader.dataset,
+        workers=loader.workers,
+        wait_ratio=wait_ratio,
+        **workers.library_call(blamed, line),
     )
 
 
-def _workers_limit(history: RecordingView, workers: int) -> Finding:
-    running = history.rate(lambda usage: usage.worker_cpu_seconds)
+def _share(part: Sequence[LocatedSample], whole: Sequence[LocatedSample]) -> float:
+    return sum(s.weight_s for s in part) / (sum(s.weight_s for s in whole) or 1)
+
+
+def _handover(
+    history: RecordingView, loader: Loader, waits: Sequence[LocatedSample]
+) -> Finding | None:
+    """The job waits although its workers are mostly done."""
+    if (loading := workers.loading_workers(history, loader, waits)) is None:
+        return None
+    if loading < _MOST:
+        return found("handover", loading_workers=loading)
+    # A worker that is busy in Python is also slow to pass a tensor on, so that is not enough.
+    receiving = _share([sample for sample in waits if workers.is_receiving(sample.stack)], waits)
+    if receiving > _MOST and loading < _MOST * loader.workers:
+        return found("receiving", share=receiving, loading_workers=loading)
+    return None
+
+
+def _workers_limit(history: RecordingView, count: int) -> Finding:
+    running = _rate(history, lambda usage: usage.worker_cpu_seconds)
     if running is None:
         return found("slow_workers")
-    queued = history.rate(lambda usage: usage.worker_runqueue_seconds) or 0.0
-    throttled = history.rate(lambda usage: usage.throttled_seconds) or 0.0
-    cores = history.rate(lambda usage: usage.cpu_seconds) or 0.0
+    queued = _rate(history, lambda usage: usage.worker_runqueue_seconds) or 0.0
+    throttled = _rate(history, lambda usage: usage.throttled_seconds) or 0.0
+    cores = _rate(history, lambda usage: usage.cpu_seconds) or 0.0
     limit = next((p.usage.cpu_limit for p in reversed(history.points) if p.usage), None)
+    allowed = next(iter(history.readings(lambda usage: usage.worker_cores)[::-1]), (0, None))[1]
+    node = history.context.host and history.context.host.cpus
+    pinned = allowed and node and allowed < node and allowed <= count
+    affinity = {"allowed_cores": allowed, "node_cores": node} if pinned else {}
     if throttled > _THROTTLED_SHARE:
         return found("throttled", share=min(throttled, 1), cpu_limit=limit)
-    if (blocked := 1 - (running + queued) / workers) > _BLOCKED_SHARE:
-        return found("blocked", share=blocked)
-    if queued / workers > _WAITING_SHARE:
-        return found("no_core", share=min(queued / workers, 1))
+    if (blocked := 1 - (running + queued) / count) > _BLOCKED_SHARE:
+        read = _rate(history, lambda usage: usage.read_bytes)
+        return found("blocked", share=blocked, read_bytes_per_second=read)
+    if queued / count > _WAITING_SHARE:
+        return with_measurements(found("no_core", share=min(queued / count, 1)), **affinity)
     if limit and cores > _FULL_SHARE * limit:
-        return found("all_cores", cores=cores, cpu_limit=limit)
-    return found("too_few_workers", share=min(running / workers, 1))
+        return with_measurements(found("all_cores", cores=cores, cpu_limit=limit), **affinity)
+    if allowed and running > _FULL_SHARE * allowed:
+        return with_measurements(found("all_cores", cores=running, cpu_limit=allowed), **affinity)
+    return found("too_few_workers", share=min(running / count, 1))
+
+
+def _rate(history: RecordingView, counter: Reading) -> float | None:
+    """A short window may hold only one reading. The one before it then stands in."""
+    if (rate := history.rate(counter)) is not None:
+        return rate
+    readings = history.readings(counter)[-2:]
+    if len(readings) < 2 or readings[1][0] <= max(readings[0][0], history.start_s):
+        return None
+    return max(readings[1][1] - readings[0][1], 0) / (readings[1][0] - readings[0][0])
 
 
 def describe(finding: Finding) -> str:
     m = finding.measurements
+    about_loader = _describe_loader(finding), _describe_limit(finding)
     if finding.source == "history":
-        return sentences(stalled(finding, "Waiting for batches"), _describe_loader(finding))
+        return sentences(stalled(finding, "Waiting for batches"), *about_loader)
     return sentences(
         f"{waited(finding)} for the next batch.",
         "median_fetch_us" in m
@@ -137,8 +194,17 @@ def describe(finding: Finding) -> str:
         and not finding.site
         and finding.place
         and f"Most of it is in {quoted(finding.place)}.",
-        _describe_loader(finding),
+        *about_loader,
     )
+
+
+def _describe_limit(finding: Finding) -> str | None:
+    m = finding.measurements
+    if "allowed_cores" in m:
+        return f"Their affinity allows {m['allowed_cores']} of the node's {m['node_cores']} cores."
+    if (read := m.get("read_bytes_per_second", 0)) >= _READING_BYTES_PER_S:
+        return f"The job reads {size(read)} a second from its disks."
+    return None
 
 
 def _describe_loader(finding: Finding) -> str | None:
@@ -158,6 +224,21 @@ def _describe_loader(finding: Finding) -> str | None:
             whose = f"the workers of {quoted(m['dataset'])}" if "dataset" in m else "the workers"
             doing = "load their first batch" if m.get("persistent") else "restart"
             return f"{amount} of the wait is at the start of an epoch, while {whose} {doing}."
+        case "sampler":
+            return (
+                f"{loader} spends {percent(share)} of the wait in its sampler, which runs on the "
+                "training thread."
+            )
+        case "handover":
+            return (
+                f"{workers}, with little to do: handing batches over takes longer than loading "
+                "them."
+            )
+        case "receiving":
+            return (
+                f"{workers}, with time to spare: {percent(share)} of the wait goes to unpacking "
+                "finished batches."
+            )
         case "slow_batch":
             return "One batch took nearly all of the wait."
         case "slow_workers":

@@ -2,31 +2,64 @@
 
 import numpy as np
 
-from underrun.analysis.evidence import stacks
+from underrun.analysis.evidence import stacks, workers
 from underrun.analysis.evidence.history import RecordingView, busiest_line
-from underrun.analysis.phrases import sentences
-from underrun.analysis.rules.base import Rule, found
+from underrun.analysis.phrases import quoted, sentences
+from underrun.analysis.rules.base import Rule, found, with_measurements
 from underrun.records.findings import Finding, Site
 from underrun.records.recording import Growth
 from underrun.text import duration, size
 
 # The agent reads the allocator, and reports it, once a second each.
 _GPU_LAG_S = 2.0
+_COPIED_SHARE = 0.5
 
 
 def find(history: RecordingView) -> Finding | None:
     growth = history.context.growth
     if growth is None or growth.pid != history.process.pid:
         return None
-    in_evaluation = _follows_evaluation(history, growth)
     with_workers = history.has_workers and growth.memory != "gpu"
-    return found(
-        "evaluation" if in_evaluation else "with_workers" if with_workers else None,
-        _evaluation_line(history) if in_evaluation else None,
+    if with_workers and (copies := _workers_copies(history)):
+        finding = copies
+    elif _follows_evaluation(history, growth):
+        finding = found("evaluation", _evaluation_line(history))
+    else:
+        finding = found("with_workers" if with_workers else None)
+    return with_measurements(
+        finding,
         on_gpu=growth.memory == "gpu",
         bytes_per_second=growth.bytes_per_second,
-        used_bytes=growth.used_bytes,
+        # Each worker's RSS held those pages before it copied them.
+        used_bytes=max(growth.used_bytes - finding.measurements.get("copied_bytes", 0), 0),
         seconds_left=growth.seconds_left,
+    )
+
+
+def _workers_copies(history: RecordingView) -> Finding | None:
+    """If most of the growth is pages that forked workers copy, as they read Python objects."""
+    usages = (point.usage for point in history.points if point.usage)
+    known = [(u.worker_copied_bytes, u.private_bytes) for u in usages]
+    readings = np.array([pair for pair in known if None not in pair], float).reshape(-1, 2)
+    # By the later half, as the start of a job adds memory once.
+    later = readings[len(readings) // 2 :]
+    if len(later) < 2:
+        return None
+    copied, grown = later[-1] - later[0]
+    if copied <= max(_COPIED_SHARE * grown, 0):
+        return None
+    loaders = [loader for loader in history.recording.loaders if loader.workers]
+    loader = max(loaders, key=lambda one: (one.rows.count if one.rows else 0, one.batches))
+    reader = history.stack(loader.rows.stack) if loader.rows else ()
+    return found(
+        "workers",
+        stacks.users_line(reader, installed_too=False)
+        or workers.busiest_line(history, loader)
+        or stacks.users_line(history.stack(loader.stack)),
+        copied_bytes=int(later[-1, 0]),
+        dataset=loader.dataset,
+        rows_name=loader.rows and loader.rows.name,
+        rows=loader.rows and loader.rows.count,
     )
 
 
@@ -74,6 +107,10 @@ def describe(finding: Finding) -> str:
         f"minute. It stands at {size(m['used_bytes'])}{left}.",
         finding.variant == "evaluation"
         and "It grows in evaluation passes, which suggests a retained graph.",
+        finding.variant == "workers"
+        and f"The forked workers of {quoted(m['dataset'])} have copied {size(m['copied_bytes'])} "
+        "of the job's memory: reading a Python object writes its reference count.",
+        "rows" in m and f"Its {quoted(m['rows_name'])} holds {m['rows']:,} of them.",
     )
 
 

@@ -1,0 +1,7 @@
+"""Hand each batch over from the workers in fewer pieces."""
+
+ADVICE = {
+    f"input.{variant}": "Have `collate_fn` return a few large tensors: each one is sent through "
+    "shared memory by itself."
+    for variant in ("handover", "receiving")
+}
