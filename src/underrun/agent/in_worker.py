@@ -51,7 +51,7 @@ def _stack(main_thread: int) -> stacks.Stack:
     stack = stacks.of_thread(main_thread)
     # Beyond the worker's loop lie the frames of the thread that forked it.
     ends = (depth for depth, frame in enumerate(stack, 1) if frame[2] == "_worker_loop")
-    return stack[: next(ends, None)]
+    return stack[: next(ends, None if len(stack) == stacks.MAX_DEPTH else 0)]
 
 
 def _shared_bytes() -> int:

@@ -5,12 +5,12 @@ from underrun.records.findings import Finding
 
 REPLACES = ("release_tensors",)
 ADVICE = {
-    "memory_growth.workers": "Keep {rows} in one NumPy array, tensor or Arrow table, rather than "
-    "as Python objects. An array of `dtype=object` is copied too: store text as bytes, with an "
-    "array of offsets.",
+    "memory_growth.workers": "Keep the Dataset's {rows} in one NumPy array, tensor or Arrow "
+    "table, rather than as Python objects. An array of `dtype=object` is copied too: store text "
+    "as bytes, with an array of offsets.",
 }
 
 
 def blanks(finding: Finding) -> dict[str, object]:
     name = finding.measurements.get("rows_name")
-    return {"rows": f"the rows of {quoted(name)}" if name else "the Dataset's rows"}
+    return {"rows": quoted(name) if name else "rows"}
