@@ -67,9 +67,10 @@ def test_training_takes_over_from_inference(daemon, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "variant"), [("queue_runs_dry", "no_requests"), ("quiet_server", "few_requests")]
+    ("kind", "variant"),
+    [("queue_runs_dry", "no_requests"), ("quiet_server", "few_requests"), ("notebook", "prompt")],
 )
-def test_a_server_without_requests_is_idle(daemon, kind, variant):
+def test_a_process_with_nothing_to_do_is_idle(daemon, kind, variant):
     start(daemon, kind)
     verdict = verdict_once(daemon, lambda verdict: verdict["cause"] in ("idle", "hang"))
     assert (verdict["cause"], verdict["variant"]) == ("idle", variant)
@@ -81,6 +82,7 @@ def test_a_server_without_requests_is_idle(daemon, kind, variant):
     [
         ("slow_scores", "host", "slow result", "move_host_work"),
         ("slow_validation_loader", "input", "slow dataset", "more_workers"),
+        ("slow_validation_workers", "input", "slow dataset", "more_workers"),
         ("reinforcement", "host", "slow simulator", "parallel_environments"),
     ],
 )

@@ -225,7 +225,7 @@ def thread_ends():
 def forks():
     def check_worker(_):
         assert not loop.is_profiled()
-        assert not [frame for frame in sys._current_frames().values() if "underrun/" in str(frame)]
+        assert threading.enumerate() == [threading.main_thread()]
         assert not is_connected_to_the_daemon()
 
     def start_workers():

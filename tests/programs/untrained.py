@@ -117,6 +117,21 @@ def slow_validation_loader():
     validation(DataLoader(Slow(), batch_size=2, sampler=range(100)), len)
 
 
+def slow_validation_workers():
+    validation(DataLoader(Slow(), batch_size=2, sampler=range(100), num_workers=1), len)
+
+
+def notebook():
+    from jupyter_client.manager import KernelManager
+
+    manager = KernelManager(transport="ipc", ip=f"{tempfile.mkdtemp()}/kernel")
+    manager.start_kernel()
+    client = manager.client()
+    client.start_channels()
+    client.execute_interactive("import torch; w = torch.ones(1); torch.optim.SGD([w]).step()")
+    time.sleep(600)
+
+
 def collect_rollout(_):
     time.sleep(0.05)  # slow simulator
 

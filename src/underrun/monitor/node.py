@@ -75,7 +75,8 @@ class NodeReadings:
     def sample_process(self, process: AgentProcess) -> bool:
         """Returns whether it is still alive."""
         now = process.sampled_at = time.monotonic()
-        process.usage = process.sampler.sample(self._registry.processes)
+        copied_bytes = process.progress.worker_copied_bytes
+        process.usage = process.sampler.sample(self._registry.processes, copied_bytes)
         allocated, headroom = process.progress.gpu_allocated_bytes, None
         free = [gpu.memory_free_bytes for gpu in self.gpus_of(process)]
         if allocated is not None and free and None not in free:

@@ -38,6 +38,8 @@ class Progress(Record, frozen=True):
     be seen no longer until a step of another kind."""
     latency_s: dict[str, float] = {}
     """`p50` and `p95` of the latest of those calls."""
+    worker_copied_bytes: int | None = None
+    """What its forked DataLoader workers have copied of its memory."""
 
 
 class ProcessSnapshot(Record, frozen=True):

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from underrun.analysis.attribution.trace import MENTION_SHARE
-from underrun.analysis.evidence import lines, stacks
+from underrun.analysis.evidence import lines, stacks, workers
 from underrun.analysis.evidence.history import BUSY, LocatedSample, RecordingView, busiest_line
 from underrun.analysis.intervals import Intervals
 from underrun.analysis.rules.base import MAIN_SHARE, found, with_measurements
@@ -161,7 +161,7 @@ def _waits_for_data(
     has_workers = loader.workers > 0 if loader else 2 * fetches < len(samples)
     return found(
         "slow_workers" if has_workers else "no_workers",
-        busiest_line(samples),
+        (loader and workers.busiest_line(history, loader)) or busiest_line(samples),
         dataset=loader and loader.dataset,
         workers=loader and loader.workers,
     )

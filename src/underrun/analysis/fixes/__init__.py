@@ -17,6 +17,7 @@ IDS = (
     "anomaly_mode_off", "launch_blocking_off", "allocator_cache_on", "vectorize",
     "own_gpu", "release_gpu", "restore_loader_state", "prepare_offline", "parallel_environments",
     "move_to_process", "share_rows", "fewer_workers", "cheaper_sampler",
+    "fewer_tensors", "unpin_workers",
     "fused_optimizer", "more_workers", "persistent_workers", "longer_epochs", "more_cores",
     "cheaper_samples", "faster_storage", "cuda_graphs", "larger_batch", "mixed_precision", "tf32",
     "compile", "remove_syncs", "pin_memory", "overlap_copies", "keep_on_gpu", "move_host_work",
