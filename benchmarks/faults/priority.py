@@ -2,14 +2,25 @@
 
 import contextlib
 import os
+import queue
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
 
-def pinned(scenario):
-    """The start of a command that keeps a job of one rank, with its workers, on one core."""
-    return ["taskset", "-c", str(max(os.sched_getaffinity(0)))] if scenario.ranks == 1 else []
+def on_own_cores(work, runs, lanes):
+    """Does `work` for each run: side by side where one core is enough, and then one by one."""
+    cores = queue.SimpleQueue()
+    for core in sorted(os.sched_getaffinity(0), reverse=True):
+        cores.put(core)
+
+    def pin():
+        os.sched_setaffinity(0, {cores.get()})  # Of this thread, and so of all that it starts.
+
+    with ThreadPoolExecutor(min(lanes, cores.qsize()), initializer=pin) as pool:
+        yield from pool.map(work, [run for run in runs if run.cores == 1])
+    yield from map(work, [run for run in runs if run.cores > 1])
 
 
 def pass_on_niceness():

@@ -1,58 +1,130 @@
-"""Plants faults in real jobs, and counts those that underrun and TraceML name.
+"""Runs real jobs as found and as fixed, and counts the faults that underrun and TraceML name.
 
     PYTHONPATH=tests python benchmarks/faults/run.py OUT
     PYTHONPATH=tests python benchmarks/faults/run.py OUT --traceml VENV/bin/traceml
 
-Each run ends with a table of all the results in OUT.
+It judges the underrun that this Python imports. To judge another checkout's, use that checkout's
+Python and tests. A run that has a result in OUT is skipped, so the command resumes. It ends with
+a table of the results in OUT.
 """
 
 import argparse
 import json
 import re
 import shutil
-from itertools import groupby
+import sys
+import tempfile
+from functools import partial
 from pathlib import Path
 
+import planted
+import reported
+import score
 import with_traceml
 import with_underrun
-from scenarios import SCENARIOS
+from priority import on_own_cores
+from watch import JobFailed
+
+import underrun
+
+GROUPS = {"old": (planted.SCENARIOS, planted.OTHER_HEALTHY), "new": (reported.SCENARIOS, ())}
+TOOLS = ("underrun", "traceml")
+
+
+def parse():
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
+    add = parser.add_argument
+    add("out", type=Path, help="keeps each run's evidence and result")
+    add("--traceml", type=Path, help="run under this `traceml` program instead")
+    add("--group", choices=GROUPS, help="only the old jobs, or those from public reports")
+    add("--only", default="", help="a pattern for the names of the jobs")
+    add("--faults-only", action="store_true", help="run no fixed forms: no twins and no gains")
+    add("--again", action="store_true", help="repeat runs that have a result")
+    add("--no-run", action="store_true", help="only print the tables")
+    add("--each", action="store_true", help="also print each job's name, label and verdict")
+    add("--lanes", type=int, default=2, help="most jobs at once, each on its own core")
+    options = parser.parse_args()
+    options.out = options.out.resolve()
+    return options
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path, help="keeps each job's evidence and result")
-    parser.add_argument("--traceml", type=Path, help="run under this `traceml` program instead")
-    parser.add_argument("--only", default="", help="a pattern for the names of the jobs to run")
-    options = parser.parse_args()
-    out = options.out.resolve()
-    for scenario in SCENARIOS:
-        if not re.search(options.only, scenario.name):
-            continue
-        directory = out / ("traceml" if options.traceml else "underrun") / scenario.name
-        shutil.rmtree(directory, ignore_errors=True)
-        directory.mkdir(parents=True)
-        if options.traceml:
-            result = with_traceml.run(scenario, directory, options.traceml.absolute())
-        else:
-            result = with_underrun.run(scenario, directory)
-        (directory / "result.json").write_text(json.dumps(result, indent=2))
-        print(scenario.name, result["said"], "(right)" * result["right"], flush=True)
-    print_table(out)
+    options = parse()
+    groups = select(options.group, options.only)
+    if not any(any(group) for group in groups.values()):
+        sys.exit(f"No job's name matches {options.only!r}.")
+    failures = 0 if options.no_run else run_all(groups, options)
+    found = {tool: read_results(options.out / tool) for tool in TOOLS}
+    tools = {tool: results for tool, results in found.items() if results}
+    if options.each:
+        score.print_each(groups, tools)
+    score.print_totals(groups, tools)
+    if failures:
+        sys.exit(f"{failures} runs failed and are not counted. The same command tries them again.")
 
 
-def print_table(out):
-    print("\n| Jobs | Tool | Noticed | Cause and rank | With the line | It said |")
-    print("|---|---|---|---|---|---|")
-    for kind, group in groupby(SCENARIOS, lambda s: s.kind if s.cause else "healthy"):
-        names = [scenario.name for scenario in group]
-        for tool in ("underrun", "traceml"):
-            files = [out / tool / name / "result.json" for name in names]
-            if results := [json.loads(file.read_text()) for file in files if file.exists()]:
-                keys = ("noticed", "named", "right")
-                counts = [f"{sum(r[key] for r in results)}/{len(results)}" for key in keys]
-                said = ", ".join(dict.fromkeys(result["said"] for result in results))
-                cells = [counts[0], "", ""] if kind == "healthy" else counts
-                print(f"| {' | '.join([kind, tool, *cells, said])} |")
+def select(only_group, pattern):
+    """The scenarios and the healthy runs of each group."""
+    groups = {}
+    for group, (scenarios, others) in GROUPS.items():
+        if only_group in (None, group):
+            chosen = [s for s in scenarios if re.search(pattern, s.found.name)]
+            healthy = [s.fixed for s in chosen] + [r for r in others if re.search(pattern, r.name)]
+            groups[group] = chosen, list(dict.fromkeys(healthy))
+    return groups
+
+
+def run_all(groups, options):
+    """Returns how many failed."""
+    if options.traceml:
+        folder, tool = (
+            options.out / "traceml",
+            partial(with_traceml.run, options.traceml.absolute()),
+        )
+    else:
+        folder, tool = options.out / "underrun", with_underrun.run
+        claim(options.out)
+    runs = []
+    for scenarios, healthy in groups.values():
+        runs += [s.found for s in scenarios] + ([] if options.faults_only else healthy)
+    runs = [r for r in runs if options.again or not (folder / r.name / "result.json").exists()]
+    failures = 0
+    for number, error in enumerate(
+        on_own_cores(partial(run_one, tool, folder), runs, options.lanes)
+    ):
+        failures += bool(error)
+        print(f"{number + 1}/{len(runs)}", error or "", flush=True)
+    return failures
+
+
+def claim(out):
+    """A resumed run must not mix the verdicts of two checkouts."""
+    out.mkdir(parents=True, exist_ok=True)
+    note, source = out / "checkout.txt", str(Path(underrun.__file__).parent)
+    if note.exists() and note.read_text() != source:
+        sys.exit(f"{out} has results of {note.read_text()}. Name another folder for {source}.")
+    note.write_text(source)
+    print("Judging", source, flush=True)
+
+
+def run_one(tool, folder, form):
+    """Returns what went wrong, if anything did."""
+    directory = folder / form.name
+    shutil.rmtree(directory, ignore_errors=True)
+    directory.mkdir(parents=True)
+    try:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            result = tool(form, directory, Path(scratch))
+    except JobFailed as error:
+        return f"{error}: see {directory / 'log'}"
+    (directory / "result.part").write_text(json.dumps(result))
+    (directory / "result.part").rename(directory / "result.json")
+    return None
+
+
+def read_results(folder):
+    return {path.parent.name: json.loads(path.read_text()) for path in folder.glob("*/result.json")}
 
 
 if __name__ == "__main__":

@@ -1,70 +1,70 @@
-"""Runs a job under TraceML, changed as its manual asks, and scores its final summary."""
+"""Runs a job under TraceML, changed as its manual asks, and reads its final summary."""
 
 import json
+import re
 import shutil
 import signal
 import time
 
 from harness import Program
-from priority import pass_on_niceness, pinned
-from scenarios import SCRIPT
+from scenarios import JOBS
 from support import free_port
+from watch import ENVIRONMENT, JobFailed, onset_at, wait
 
-CHANGES = {
-    "import torch\n": "import torch\nimport traceml_ai as traceml\n",
-    "    random.seed(RANK)\n": '    random.seed(RANK)\n    traceml.init(mode="auto")\n',
-    "            trainer.step(inputs, labels)\n": (
-        "            with traceml.trace_step(trainer.model):\n"
-        "                trainer.step(inputs, labels)\n"
-    ),
-}
-KINDS = {"input": "INPUT_BOUND", "straggler": "STRAGGLER", "memory_growth": "CREEP"}
+CAUSES = {"INPUT_BOUND": "input", "STRAGGLER": "straggler", "CREEP": "memory_growth"}
 """Its diagnoses that name a cause."""
 CATCH_ALL = "RESIDUAL_HEAVY"
 """Its diagnosis for time outside of input, forward, backward and the optimizer."""
 HANG_S = 6
 """After this long a hung job is interrupted, as TraceML reports when a job ends."""
-TIMEOUT_S = 120
 
 
-def run(scenario, directory, program):
-    source = SCRIPT.read_text()
-    for old, new in CHANGES.items():
-        assert source.count(old) == 1, old
-        source = source.replace(old, new)
-    (directory / SCRIPT.name).write_text(source)
-    shutil.copy(SCRIPT.with_name("models.py"), directory)
+def instrumented(script):
+    """A loop marks its step with a comment. Trainer and Lightning jobs need no change."""
+    model = "trainer.model" if script == "train.py" else "model"
+    step, traced = r"(?m)^( +)(.*)  # one step$", rf"\1with traceml.trace_step({model}):\n\1    \2"
+    source, loops = re.subn(step, traced, (JOBS / script).read_text())
+    main = 'if __name__ == "__main__":\n'
+    start = '    import traceml_ai as traceml\n\n    traceml.init(mode="auto")\n'
+    return source.replace(main, main + start) if loops else source
+
+
+def run(program, form, directory, scratch):
+    shutil.copytree(JOBS, scratch, dirs_exist_ok=True)
+    (scratch / form.script).write_text(instrumented(form.script))
     command = [
-        *(*pinned(scenario), program, "run", SCRIPT.name, "--run-name=run"),
-        *(f"--nproc-per-node={scenario.ranks}", f"--master-port={free_port()}"),
+        *(program, "run", form.script, "--run-name=run", f"--logs-dir={directory}"),
+        *(f"--nproc-per-node={form.ranks}", f"--master-port={free_port()}"),
         *(f"--aggregator-port={free_port()}", "--aggregator-bind-host=127.0.0.1"),
-        *("--no-save-training-output", "--args", *scenario.arguments),
+        *("--no-save-training-output", "--args", *form.arguments),
     ]
-    with Program(command, directory / "log", {"OMP_NUM_THREADS": "1"}, cwd=directory) as job:
-        deadline, hung_at = time.monotonic() + TIMEOUT_S, None
-        while job.process.poll() is None and time.monotonic() < deadline:
-            if scenario.cause == "hang" and hung_at is None and "The fault begins" in job.output:
-                hung_at = time.monotonic()
-            if hung_at and time.monotonic() > hung_at + HANG_S:
+    with Program(command, directory / "log", ENVIRONMENT, cwd=scratch) as job:
+        interrupted = False
+
+        def finished():
+            nonlocal interrupted
+            if form.hangs and not interrupted and time.time() > (onset_at(job) or 1e99) + HANG_S:
                 job.process.send_signal(signal.SIGINT)
-                hung_at = float("inf")
-            pass_on_niceness()
-            time.sleep(0.25)
-    return score(scenario, directory / "logs" / "run" / "final_summary.json")
+                interrupted = True
+            return job.process.poll() is not None
+
+        result = wait(job, finished)
+    if job.process.returncode and not interrupted:
+        raise JobFailed(f"Its exit status was {job.process.returncode}")
+    return result | _read(directory / "run" / "final_summary.json")
 
 
-def score(scenario, path):
+def _read(path):
     if not path.exists():
-        return {"noticed": False, "named": False, "right": False, "said": "no summary"}
+        return {"noticed": False, "said": "no summary"}
     summary = json.loads(path.read_text())
     diagnosis = summary["primary_diagnosis"]
-    kind, ranks = diagnosis["kind"], summary["step_time"]["diagnosis"]["ranks"]
-    noticed = kind == CATCH_ALL or any(known in kind for known in KINDS.values())
-    named = KINDS.get(scenario.cause, "no such kind") in kind
+    cause = next((cause for kind, cause in CAUSES.items() if kind in diagnosis["kind"]), None)
+    ranks = summary["step_time"]["diagnosis"]["ranks"] if cause == "straggler" else []
     return {
-        "noticed": noticed,
-        "named": named and (scenario.rank is None or ranks[:1] == [scenario.rank]),
-        "right": scenario.cause is None and not noticed,  # It gives no line.
-        "said": kind,
+        "noticed": bool(cause) or diagnosis["kind"] == CATCH_ALL,
+        "said": diagnosis["kind"],
+        "cause": cause,
+        "rank": next(iter(ranks), None),
         "verdict": diagnosis,
     }

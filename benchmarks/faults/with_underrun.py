@@ -1,13 +1,14 @@
-"""Runs a job, unmodified, under a real daemon, and scores its first capture."""
+"""Runs a job, unmodified, under a real daemon or `underrun profile`, and reads its verdict."""
 
+import json
 import re
 import shutil
-import time
+from pathlib import Path
 
-from harness import JOB_PYTHON, Daemon
-from priority import pass_on_niceness, pinned
-from scenarios import SCRIPT
+from harness import JOB_PYTHON, UNDERRUN, Daemon, Program
+from scenarios import JOBS
 from support import free_port
+from watch import ENVIRONMENT, JobFailed, wait
 
 TRIGGERS = {
     "warmup": "1s",
@@ -16,45 +17,63 @@ TRIGGERS = {
     "memory_growth": {"for": "8s"},
 }
 """The default thresholds, over shorter times."""
-TIMEOUT_S = 120
+NO_FAULT = ("healthy", "inconclusive", "no verdict")
 
 
-def run(scenario, directory):
-    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={scenario.ranks}"]
+def run(form, directory, scratch):
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={form.ranks}"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    command = [JOB_PYTHON, *(launcher if scenario.ranks > 1 else []), SCRIPT, *scenario.arguments]
-    with Daemon(triggers=TRIGGERS) as daemon:
-        # The harness sets that variable to catch memory errors, and it slows every allocation.
-        job = daemon.run("env", "-u", "MALLOC_MMAP_THRESHOLD_", *pinned(scenario), *command)
-        deadline, onset = time.monotonic() + TIMEOUT_S, None
-        while time.monotonic() < deadline and not daemon.captures("done"):
-            if job.process.poll() is not None and not daemon.captures("recording"):
-                break
-            if onset is None and "The fault begins" in job.output:
-                onset = time.time()
-            pass_on_niceness()
-            time.sleep(0.25)
-        if job.process.poll():
-            raise RuntimeError(f"{scenario.name} failed:\n{job.output}")
-        captures = daemon.captures()
-        shutil.copytree(daemon.directory / "data" / "captures", directory, dirs_exist_ok=True)
-    return _score(scenario, captures[-1] if captures else None, onset)
-
-
-def _score(scenario, capture, onset):
-    if capture is None:
-        return {"noticed": False, "named": False, "right": not scenario.cause, "said": "no capture"}
-    verdict = capture["verdict"] or {"cause": "failed"}
-    line = re.search(rf"{SCRIPT.name}:(\d+) in ", verdict.get("location", ""))
-    after_s = capture["created_at"] - onset if onset else None
-    noticed = not scenario.cause or (after_s or 0) > 0
-    named = noticed and (verdict["cause"], verdict.get("rank")) == (scenario.cause, scenario.rank)
-    return {
-        "noticed": noticed,
-        "named": named,
-        "right": named and bool(line) and int(line[1]) in scenario.lines,
+    command = [JOB_PYTHON, *(launcher if form.ranks > 1 else []), JOBS / form.script]
+    watch = _under_daemon if form.daemon else _under_profile
+    result, capture = watch([*command, *form.arguments], directory, scratch)
+    verdict = (capture or {}).get("verdict") or {"cause": "no verdict"}
+    line = re.match(r"(.*):(\d+) in ", verdict.get("location") or "")
+    if form.daemon and capture:
+        result["captured_at"] = capture["created_at"]
+    return result | {
+        # For a daemon to capture a healthy job at all is a false alarm.
+        "noticed": bool(capture) if form.daemon else verdict["cause"] not in NO_FAULT,
         "said": verdict["cause"],
-        "after_s": after_s,
-        "reason": capture["reason"],
+        "cause": verdict["cause"],
+        "rank": verdict.get("rank"),
+        "phase": verdict.get("phase"),
+        "line": line and [Path(line[1]).name, int(line[2])],
+        "bound": verdict.get("max_speedup"),
         "verdict": verdict,
     }
+
+
+def _under_daemon(command, directory, scratch):
+    """The first capture is the one that counts."""
+    with Daemon(triggers=TRIGGERS) as daemon:
+        # The harness sets that variable to catch memory errors, and it slows every allocation.
+        job = daemon.run(*command, env=ENVIRONMENT | {"MALLOC_MMAP_THRESHOLD_": None}, cwd=scratch)
+
+        def finished():
+            states = {capture["state"] for capture in daemon.captures()}
+            return "done" in states or (
+                job.process.poll() is not None and "recording" not in states
+            )
+
+        try:
+            result = wait(job, finished)
+        finally:
+            (directory / "log").write_text(job.output)
+        _check(job)
+        captures = daemon.captures()
+        shutil.copytree(daemon.directory / "data" / "captures", directory, dirs_exist_ok=True)
+    return result, captures[-1] if captures else None
+
+
+def _under_profile(command, directory, scratch):
+    command = [*UNDERRUN, "profile", "--output", directory / "capture", "--", *command]
+    with Program(command, directory / "log", ENVIRONMENT, cwd=scratch) as job:
+        result = wait(job, lambda: job.process.poll() is not None)
+    _check(job)
+    record = directory / "capture" / "capture.json"
+    return result, json.loads(record.read_text()) if record.exists() else None
+
+
+def _check(job):
+    if status := job.process.poll():
+        raise JobFailed(f"Its exit status was {status}")

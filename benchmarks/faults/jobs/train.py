@@ -7,7 +7,6 @@ import argparse
 import gc
 import logging
 import multiprocessing
-import os
 import queue
 import random
 import tempfile
@@ -16,14 +15,13 @@ import time
 
 import torch
 import torch.distributed as dist
+from clock import RANK, RANKS, note, note_step
 from models import CLASSES, MODELS
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 BATCH = 16
 SEVERITY = 2
 """A fault adds this many times the usual step time, so the job runs three times as long."""
-RANK = int(os.environ.get("RANK", 0))
-RANKS = int(os.environ.get("WORLD_SIZE", 1))
 
 parser = argparse.ArgumentParser()
 parser.add_argument("model", choices=MODELS)
@@ -33,6 +31,7 @@ parser.add_argument("--every", type=int, default=1, help="steps between stalls")
 parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--compile", action="store_true")
+parser.add_argument("--anneal", action="store_true", help="raise the temperature, as a tensor")
 parser.add_argument("--save-each-epoch", action="store_true")
 parser.add_argument("--onset", type=float, default=6, help="seconds of health")
 parser.add_argument("--seconds", type=float, default=20)
@@ -122,7 +121,7 @@ class Trainer:
     def __init__(self, model):
         self.model = torch.nn.parallel.DistributedDataParallel(model) if RANKS > 1 else model
         self.optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-        self.criterion, self.temperature = criterion, 1
+        self.criterion, self.temperature = criterion, torch.tensor(1) if options.anneal else 1
         self.recurring, self.steps = Recurring(), 0
         if options.compile:
             torch._dynamo.config.recompile_limit = 10_000
@@ -130,10 +129,11 @@ class Trainer:
             self.criterion = torch.compile(criterion, backend="aot_eager", dynamic=False)
             for size in range(BATCH // 2, BATCH + 1):
                 logits = torch.zeros(size, CLASSES, requires_grad=True) + 0
-                self.criterion(logits, torch.zeros(size, dtype=torch.long), 1).backward()
+                labels = torch.zeros(size, dtype=torch.long)
+                self.criterion(logits, labels, self.temperature).backward()
 
     def step(self, inputs, labels):
-        self.temperature += has("recompile")
+        self.temperature += options.anneal or has("recompile")
         logits = self.model(inputs)
         self.criterion(logits, labels, self.temperature).backward()  # fault: recompile
         self.steps += 1
@@ -183,8 +183,9 @@ def main():
     trainer = Trainer(model)
     began = time.monotonic()
     while True:
-        for inputs, labels in loader:  # fault: in_workers
-            trainer.step(inputs, labels)
+        for inputs, labels in loader:
+            trainer.step(inputs, labels)  # one step
+            note_step()
             if trainer.steps % 5:
                 continue
             seconds = elapsed(began)
@@ -192,7 +193,7 @@ def main():
                 return
             if options.fault and seconds > options.onset and not extra_s.value:
                 extra_s.value = SEVERITY * seconds / trainer.steps
-                print("The fault begins", flush=True)
+                note("fault")
         validate(model, held_out)
         if options.save_each_epoch:
             save(model)
