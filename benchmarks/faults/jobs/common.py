@@ -64,7 +64,7 @@ def download(sample):
 
 def post(metrics):
     """Stands for a request to a tracking server."""
-    time.sleep(0.08)  # fault: remote_logger first_rank_logs closure_logs
+    time.sleep(0.1)  # fault: remote_logger first_rank_logs closure_logs
 
 
 def raise_recompile_limit():

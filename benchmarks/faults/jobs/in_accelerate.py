@@ -48,10 +48,8 @@ def list_of_arrays():
     waveform = rng.random(40_000, dtype=np.float32)
 
     def collate(samples):
-        waveforms = [waveform for _ in samples]
-        audio = torch.as_tensor(
-            np.stack(waveforms) if FIXED else waveforms
-        )  # fault: list_of_arrays
+        arrays = [waveform for _ in samples]
+        audio = torch.as_tensor(np.stack(arrays) if FIXED else arrays)  # fault: list_of_arrays
         return default_collate(samples) | {"audio": audio}
 
     train(loader(collate_fn=collate))

@@ -94,7 +94,7 @@ def worker_restarts():
 
 
 def remote_logger():
-    build(logger=Tracker(), log_every_n_steps=100 if FIXED else 1).fit(Classifier(), loader())
+    build(logger=Tracker(), log_every_n_steps=150 if FIXED else 1).fit(Classifier(), loader())
 
 
 def first_rank_logs():
@@ -118,7 +118,7 @@ def detect_anomaly():
 def short_epochs():
     module = Classifier()
     module.register_buffer("frozen_backbone", torch.randn(24_000_000))
-    saving = ModelCheckpoint(every_n_epochs=50 if FIXED else 1)  # fault: short_epochs
+    saving = ModelCheckpoint(every_n_epochs=65 if FIXED else 1)  # fault: short_epochs
     build(saving).fit(module, loader(3))  # fault: short_epochs
 
 
@@ -126,7 +126,7 @@ def validation_loader():
     held_out = Texts(16, download)
     if FIXED:
         held_out = [held_out[index] for index in range(len(held_out))]
-    trainer = build(val_check_interval=20, enable_checkpointing=False)
+    trainer = build(val_check_interval=12, enable_checkpointing=False)
     trainer.fit(Classifier(), loader(), DataLoader(held_out, BATCH))
 
 
@@ -155,7 +155,7 @@ def suppress(starts):
 
 
 def detect(logits):
-    candidates = 30 if FIXED else 1500  # The fix drops weak candidates first.
+    candidates = 30 if FIXED else 1100  # The fix drops weak candidates first.
     return suppress((rng.random(candidates) * 5000 + logits.max().item()).tolist())
 
 
@@ -165,7 +165,7 @@ def suppression():
             self.log("detections", float(len(detect(self(batch)))))
 
     trainer = build(val_check_interval=15, enable_checkpointing=False)
-    trainer.fit(Detector(), loader(), loader(12))
+    trainer.fit(Detector(), loader(), loader(16))
 
 
 def postprocessing():
@@ -194,8 +194,8 @@ def gan_previews():
             of_generator, of_critic = self.optimizers()
             self.descend(of_generator, self.surprise(fake, 1))
             self.descend(of_critic, self.surprise(real, 1) + self.surprise(fake.detach(), -1))
-            if not FIXED or clock.every(100):
-                grid = fake.detach().numpy().repeat(4, axis=2).tobytes()
+            if not FIXED or clock.every(200):
+                grid = fake.detach().numpy().repeat(10, axis=2).tobytes()
                 Path("preview.png").write_bytes(zlib.compress(grid))  # fault: gan_previews
 
         def surprise(self, images, sign):
@@ -218,17 +218,18 @@ def balanced_sampler():
     labels = rng.integers(1000, size=100_000).tolist()
     by_class = [np.flatnonzero(array == c) for array in [np.array(labels)] for c in range(1000)]
 
+    def members(label):
+        if FIXED:
+            return by_class[label]
+        return np.flatnonzero(np.array(labels) == label)  # fault: balanced_sampler
+
     class Balanced:
         def __len__(self):
             return len(data)
 
         def __iter__(self):
             for label in rng.integers(1000, size=len(data)):
-                if FIXED:
-                    members = by_class[label]
-                else:
-                    members = np.flatnonzero(np.array(labels) == label)  # fault: balanced_sampler
-                yield members[0] % len(data)
+                yield members(label)[0] % len(data)
 
     build().fit(Classifier(), DataLoader(data, BATCH, sampler=Balanced(), num_workers=1))
 
@@ -251,7 +252,7 @@ def growing_history():
     history = []
 
     def plot(module):
-        history.append(rng.random(600).tolist())
+        history.append(rng.random(2500).tolist())
         with open("curves.json", "a" if FIXED else "w") as file:
             file.write(json.dumps(history[-1] if FIXED else history))  # fault: growing_history
 
@@ -277,9 +278,8 @@ def first_rank_syncs():
         if clock.every(50) and module.global_rank == 0:
             note("fault")
             settings = {"rank_zero_only": True} if FIXED else {"sync_dist": True}
-            module.log(
-                "norm", module.model.head.weight.norm(), **settings
-            )  # fault: first_rank_syncs
+            norm = module.model.head.weight.detach().norm()
+            module.log("norm", norm, **settings)  # fault: first_rank_syncs
 
     build(after_each_step(log_norm)).fit(Classifier(), loader(2000))
 

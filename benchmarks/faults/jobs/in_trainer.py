@@ -82,9 +82,8 @@ def late_tokenizing():
     text = "".join(rng.choice(list("abcdefgh "), 20_000))
 
     def tokenize(sample):
-        ids = [
-            hash(text[i : i + 3]) % VOCABULARY for i in range(len(text))
-        ]  # fault: late_tokenizing
+        starts = range(len(text))
+        ids = [hash(text[i : i + 3]) % VOCABULARY for i in starts]  # fault: late_tokenizing
         return sample | {"input_ids": torch.tensor(ids[:LENGTH])}
 
     data = Texts(prepare=None if FIXED else tokenize)  # The fixed job's corpus is stored as tokens.
@@ -112,9 +111,8 @@ def error_rate():
         for i, x in enumerate(a, 1):
             above, row = row, [i]
             for j, y in enumerate(b):  # fault: error_rate
-                row.append(
-                    min(row[j] + 1, above[j + 1] + 1, above[j] + (x != y))
-                )  # fault: error_rate
+                cost = min(row[j] + 1, above[j + 1] + 1, above[j] + (x != y))  # fault: error_rate
+                row.append(cost)  # fault: error_rate
         return row[-1]
 
     def distances(a, b):
