@@ -15,9 +15,8 @@ def gain(scenario, found, fixed):
         if last < 0:
             return None
         return (slow[last] - found["started_at"]) / (fast[last] - fixed["started_at"])
-    # A fault that begins partway counts from then until its capture, which slows the job further.
-    since, until = found["onset_at"] or 0, found.get("captured_at") or float("inf")
-    slow = [at for at in slow if since <= at <= until]
+    if onset_at := found["onset_at"]:
+        slow = [onset_at, *(at for at in slow if at > onset_at)]
     return _step_s(slow) / _step_s(fast) if min(len(slow), len(fast)) > 1 else None
 
 

@@ -87,7 +87,10 @@ def run_all(groups, options):
         claim(options.out)
     runs = []
     for scenarios, healthy in groups.values():
-        runs += [s.found for s in scenarios] + ([] if options.faults_only else healthy)
+        for scenario in scenarios:  # Each beside its fixed form, as a machine's speed drifts.
+            runs += [scenario.found] if options.faults_only else [scenario.found, scenario.fixed]
+        runs += [] if options.faults_only else healthy
+    runs = list(dict.fromkeys(runs))
     runs = [r for r in runs if options.again or not (folder / r.name / "result.json").exists()]
     failures = 0
     for number, error in enumerate(

@@ -3,12 +3,13 @@
 import json
 import re
 import shutil
+import time
 from pathlib import Path
 
 from harness import JOB_PYTHON, UNDERRUN, Daemon, Program
 from scenarios import JOBS
 from support import free_port
-from watch import ENVIRONMENT, JobFailed, wait
+from watch import ENVIRONMENT, JobFailed, onset_at, wait
 
 TRIGGERS = {
     "warmup": "1s",
@@ -17,6 +18,8 @@ TRIGGERS = {
     "memory_growth": {"for": "8s"},
 }
 """The default thresholds, over shorter times."""
+PACE_S = 10
+"""A job that has slowed runs for this long, so that its pace spans many of its stalls."""
 NO_FAULT = ("healthy", "inconclusive", "no verdict")
 
 
@@ -24,8 +27,11 @@ def run(form, directory, scratch):
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={form.ranks}"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = [JOB_PYTHON, *(launcher if form.ranks > 1 else []), JOBS / form.script]
-    watch = _under_daemon if form.daemon else _under_profile
-    result, capture = watch([*command, *form.arguments], directory, scratch)
+    command += form.arguments
+    if form.daemon:
+        result, capture = _under_daemon(form, command, directory, scratch)
+    else:
+        result, capture = _under_profile(command, directory, scratch)
     verdict = (capture or {}).get("verdict") or {"cause": "no verdict"}
     line = re.match(r"(.*):(\d+) in ", verdict.get("location") or "")
     if form.daemon and capture:
@@ -43,7 +49,7 @@ def run(form, directory, scratch):
     }
 
 
-def _under_daemon(command, directory, scratch):
+def _under_daemon(form, command, directory, scratch):
     """The first capture is the one that counts."""
     with Daemon(triggers=TRIGGERS) as daemon:
         # The harness sets that variable to catch memory errors, and it slows every allocation.
@@ -51,9 +57,10 @@ def _under_daemon(command, directory, scratch):
 
         def finished():
             states = {capture["state"] for capture in daemon.captures()}
-            return "done" in states or (
-                job.process.poll() is not None and "recording" not in states
-            )
+            if job.process.poll() is not None:
+                return "recording" not in states
+            since_onset_s = time.time() - (onset_at(job) or 0)
+            return "done" in states and (form.hangs or since_onset_s > PACE_S)
 
         try:
             result = wait(job, finished)
