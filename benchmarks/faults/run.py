@@ -78,10 +78,8 @@ def select(only_group, pattern):
 def run_all(groups, options):
     """Returns how many failed."""
     if options.traceml:
-        folder, tool = (
-            options.out / "traceml",
-            partial(with_traceml.run, options.traceml.absolute()),
-        )
+        program = options.traceml.absolute()
+        folder, tool = options.out / "traceml", partial(with_traceml.run, program)
     else:
         folder, tool = options.out / "underrun", with_underrun.run
         claim(options.out)
@@ -92,12 +90,10 @@ def run_all(groups, options):
         runs += [] if options.faults_only else healthy
     runs = list(dict.fromkeys(runs))
     runs = [r for r in runs if options.again or not (folder / r.name / "result.json").exists()]
-    failures = 0
-    for number, error in enumerate(
-        on_own_cores(partial(run_one, tool, folder), runs, options.lanes)
-    ):
+    failures, errors = 0, on_own_cores(partial(run_one, tool, folder), runs, options.lanes)
+    for number, error in enumerate(errors, 1):
         failures += bool(error)
-        print(f"{number + 1}/{len(runs)}", error or "", flush=True)
+        print(f"{number}/{len(runs)}", error or "", flush=True)
     return failures
 
 
