@@ -107,7 +107,7 @@ def test_every_fix_is_for_a_known_rule_and_no_file_is_left_off_the_list():
     files = {path.stem for path in Path(fixes.__file__).parent.glob("[a-z]*.py")}
     assert files == set(fixes.IDS)
     for file in fixes._FILES.values():
-        assert {key.partition(".")[0] for key in file.ADVICE} <= RULES.keys()
+        assert {key.partition(".")[0] for key in file.ADVICE} <= {*RULES, "evaluation"}
 
 
 def test_a_verdict_gives_each_fix_its_advice_and_says_what_it_rests_on():

@@ -15,6 +15,7 @@ from underrun.analysis.attribution.trace import attribute_time, findings
 from underrun.analysis.decide.process import decide
 from underrun.analysis.decide.ranking import with_fixes
 from underrun.analysis.events import Kind, Trace
+from underrun.analysis.evidence import facts
 from underrun.analysis.evidence.history import RecordingView
 from underrun.analysis.evidence.steps import Steps, find_steps
 from underrun.analysis.evidence.trace import PAUSE_US, TraceView
@@ -25,6 +26,7 @@ from underrun.analysis.rules import inconclusive
 from underrun.analysis.rules.base import MAIN_SHARE
 from underrun.records.analysis import TraceAnalysis
 from underrun.records.captures import Verdict
+from underrun.records.facts import JobFacts
 from underrun.records.findings import Finding
 from underrun.records.history import Hang, History
 from underrun.text import counted, printable
@@ -43,13 +45,13 @@ def measure(raw: Trace, file: str, max_spans: int) -> tuple[TraceAnalysis, list[
     steps, account = find_steps(trace), attribute_time(trace)
     named_rank = _RANK_IN_NAME.search(file)
     breakdown_us = {part: round(time.total, 3) for part, time in account.items()}
-    found = findings(trace, account, steps)
+    found, gpu = findings(trace, account, steps), totals.gpu_figures(trace)
     analysis = TraceAnalysis(
         verdict=_UNDECIDED,
         warnings=(*raw.warnings, *_warnings(trace, found)),
         window_us=round(sum(breakdown_us.values()), 3),
         breakdown_us=breakdown_us,
-        gpu=totals.gpu_figures(trace),
+        gpu=gpu,
         file=printable(file),
         events=raw.event_count,
         rank=int(named_rank[1]) if raw.rank is None and named_rank else raw.rank,
@@ -65,6 +67,7 @@ def measure(raw: Trace, file: str, max_spans: int) -> tuple[TraceAnalysis, list[
         cut_short=raw.cut_short,
         steps_of_ops=_steps_of_ops(trace, steps),
         peer_wait_us=raw.peer_wait_us,
+        facts=replace(facts.of_trace(trace), gpu_model=gpu.name if gpu else None),
     )
     return analysis, list(inconclusive.flaws(trace))
 
@@ -86,6 +89,7 @@ def judge(
         history, located = account.history, tuple(map(account.add_locations, analysis.findings))
         on_a_gpu = analysis.host_only or bool(history.process.gpus) or history.uses_cuda
         analysis = replace(analysis, findings=located, host_only=on_a_gpu and not analysis.gpu)
+        analysis = replace(analysis, facts=facts.with_history(analysis.facts, history))
         decision = decide(analysis, flaws, account)
         # A line's time is drawn only if it was not found to be something else.
         spent = account.spent if decision.stalls == account.measured_stalls else history.spent
@@ -96,9 +100,9 @@ def judge(
             window_s=round(history.window_s, 6),
             window_steps=history.steps,
             usual_step_us=history.usual_s and round(1e6 * history.usual_s, 3),
-            stalls=_worded(decision.stalls),
+            stalls=_worded(decision.stalls, analysis.facts),
             decides=decision.by_history,
-            remarks=_worded(decision.remarks),
+            remarks=_worded(decision.remarks, analysis.facts),
             hang=convert(hang, Hang) if decision.main.cause == "hang" else None,
             threads=() if analysis.step_count else chart.threads(history),
             chart=chart.draw(history, spent),
@@ -111,12 +115,14 @@ def judge(
         analysis = replace(analysis, history=record)
     bound = gains.max_speedup(analysis, decision.main.cause, None)
     verdict = replace(wording.process_verdict(decision, analysis), max_speedup=bound)
-    worded = _worded(analysis.findings, analysis)
+    worded = _worded(analysis.findings, analysis.facts, analysis)
     return replace(analysis, verdict=verdict, findings=worded)
 
 
-def _worded(found: Sequence[Finding], trace: TraceAnalysis | None = None) -> tuple[Finding, ...]:
-    return tuple(wording.worded(with_fixes(finding, trace)) for finding in found)
+def _worded(
+    found: Sequence[Finding], known: JobFacts, trace: TraceAnalysis | None = None
+) -> tuple[Finding, ...]:
+    return tuple(wording.worded(with_fixes(finding, trace, known), known) for finding in found)
 
 
 def _steps_of_ops(trace: TraceView, steps: Steps) -> float | None:

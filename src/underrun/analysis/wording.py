@@ -15,24 +15,26 @@ from underrun.records.analysis import TraceAnalysis
 from underrun.records.captures import CapturedNode, Verdict
 from underrun.records.causes import about
 from underrun.records.cluster import describe
+from underrun.records.facts import UNKNOWN, JobFacts
 from underrun.records.findings import Finding, Fix
 from underrun.text import counted, duration
 
 
-def worded(finding: Finding) -> Finding:
-    fixes = _advised(finding)
+def worded(finding: Finding, facts: JobFacts = UNKNOWN) -> Finding:
+    fixes = _advised(finding, facts)
     summary = sentences(RULES[finding.rule].describe(finding), _where(finding))
     advice = _advice(finding, (fix.advice for fix in fixes))
     return replace(finding, summary=summary, advice=advice, fixes=fixes)
 
 
 def process_verdict(decision: Decision, trace: TraceAnalysis) -> Verdict:
-    main, m = worded(decision.to_fix[0]), decision.main.measurements
+    to_fix = ranking.for_the_job(decision.to_fix, trace.facts)
+    main, m = worded(to_fix[0], trace.facts), decision.main.measurements
     fixes, advice = [], []
-    for finding in decision.to_fix:
+    for finding in to_fix:
         if finding.fixes and finding.cause not in ("", main.cause):
             advice.append(f"For the {percent(finding.ratio)} lost to {finding.cause}:")
-        for fix in _advised(finding):
+        for fix in _advised(finding, trace.facts):
             fixes.append(fix)
             advice.append(fix.advice)
     summary = sentences(
@@ -72,8 +74,11 @@ def job_verdict(decision: JobDecision, nodes: Sequence[CapturedNode]) -> Verdict
         "rank" in m and "node" in m and f"Rank {m['rank']} runs on {m['node']}.",
         missing and f"This leaves out {counted(len(missing), 'node')}: {describe(missing)}.",
     )
+    # A trace's finding may know less of the phase than its process's history does.
+    phases = (getattr(told, "phase", None) for told in (example, process.verdict))
+    main = replace(main, phase=next(filter(None, phases), None))
     example = None if main.variant == "absent" else example  # Its rank only waits.
-    own = _advised(main) if has_own_words else ()
+    own = _advised(main, process.facts) if has_own_words else ()
     remarked = [fix for _, remark in decision.remarks for fix in remark.fixes]
     advice = sentences(
         has_own_words and RULES[main.rule].next_step(main),
@@ -87,8 +92,8 @@ def job_verdict(decision: JobDecision, nodes: Sequence[CapturedNode]) -> Verdict
     return replace(verdict, fixes=fixes, location=location, rank=m.get("rank"), node=m.get("node"))
 
 
-def _advised(finding: Finding) -> tuple[Fix, ...]:
-    return tuple(replace(fix, advice=advice_for(fix.id, finding)) for fix in finding.fixes)
+def _advised(finding: Finding, facts: JobFacts) -> tuple[Fix, ...]:
+    return tuple(replace(fix, advice=advice_for(fix.id, finding, facts)) for fix in finding.fixes)
 
 
 def _advice(finding: Finding, fixes: Iterable[str]) -> str:
@@ -119,7 +124,11 @@ def _lesser(main: Finding, lesser: Sequence[Finding]) -> str | None:
 def _basis(trace: TraceAnalysis) -> str | None:
     """What a verdict rests on, where that is not the GPU's time."""
     lack = "The GPU's work was not recorded" if trace.host_only else "The trace has no GPU work"
-    return None if trace.gpu else f"{lack}, so this is judged on the training thread's time."
+    serves = trace.history and trace.facts.trains is False
+    whose = (
+        "the time of the thread that calls the model" if serves else "the training thread's time"
+    )
+    return None if trace.gpu else f"{lack}, so this is judged on {whose}."
 
 
 def _across_ranks(finding: Finding) -> str | None:

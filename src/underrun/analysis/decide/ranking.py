@@ -9,6 +9,7 @@ from underrun.analysis.fixes import applicable
 from underrun.analysis.rules.base import MAIN_SHARE
 from underrun.records.analysis import Part, TraceAnalysis
 from underrun.records.causes import Cause, about
+from underrun.records.facts import UNKNOWN, JobFacts
 from underrun.records.findings import Finding, Fix
 
 LESSER_SHARE = 0.05
@@ -35,13 +36,15 @@ def main_cause(breakdown_us: Mapping[Part, float]) -> Cause:
     return max((part for part in lost if part not in _ALSO_WIDENED), key=weights.__getitem__)
 
 
-def with_fixes(finding: Finding, trace: TraceAnalysis | None = None) -> Finding:
+def with_fixes(
+    finding: Finding, trace: TraceAnalysis | None = None, facts: JobFacts = UNKNOWN
+) -> Finding:
     """With the fixes that apply to it, and with its time turned into speedups."""
     # A trace's shares are of steps that the profiler has slowed, so they promise nothing.
     trusted, location = finding.source != "trace", str(finding.site) if finding.site else None
     fixes = [
         Fix(name, speedup=gains.speedup(saved) if trusted else None, location=location)
-        for name, saved in applicable(finding)
+        for name, saved in applicable(finding, facts)
     ]
     own = gains.speedup(gains.most_saved(finding))
     bound = gains.traced_speedup(trace, finding.cause) if trace else own
@@ -49,6 +52,11 @@ def with_fixes(finding: Finding, trace: TraceAnalysis | None = None) -> Finding:
     bound = bound if lasts else None
     fixes.sort(key=lambda fix: -(fix.speedup or 0))
     return replace(finding, fixes=tuple(fixes), max_speedup=bound, location=location)
+
+
+def for_the_job(findings: Iterable[Finding], facts: JobFacts) -> list[Finding]:
+    """With only the fixes that can help a job that is set up so, each given once."""
+    return list(distinct_fixes(with_fixes(finding, facts=facts) for finding in findings))
 
 
 def distinct_fixes(findings: Iterable[Finding]) -> Iterator[Finding]:

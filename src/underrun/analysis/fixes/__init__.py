@@ -1,15 +1,24 @@
 """One file for each fix, named as its id.
 
-A file's `ADVICE` says when the fix applies and what to do. Its keys are `cause`, `cause.variant` or
-the name of a remark, and its blanks are filled from the finding's measurements. It may also have
-these functions of a finding: `applies`, a further condition; `blanks`, more to fill in; and
-`saved_ratio`, the share of the job's time that the fix should save. `REPLACES` lists the ids of
-the fixes that are left out where this one applies.
+A file's `ADVICE` says when the fix applies and what to do. Its keys are `cause`, `cause.variant`,
+the name of a remark or a phase, and its blanks are filled from the finding's measurements. It may
+also have:
+
+- `UNLESS`: the `traits` of a job for which the fix is set already, or cannot help.
+- `TERMS`: for a blank, its text by the traits that it needs, such as a framework. The first whose
+  traits all hold is used, so the last needs none.
+- `REPLACES`: the ids of the fixes that are left out where this one applies.
+- Functions of a finding, and of the `JobFacts` too if they take a second argument: `applies`, a
+  further condition; `blanks`, more to fill in; and `saved_ratio`, the share of the job's time that
+  the fix should save.
 """
 
 from collections.abc import Iterator
 from importlib import import_module
+from typing import Any
 
+from underrun.analysis.traits import traits
+from underrun.records.facts import JobFacts
 from underrun.records.findings import Finding
 
 # Among the fixes of one finding, those that are earlier here usually gain more.
@@ -17,33 +26,47 @@ IDS = (
     "anomaly_mode_off", "launch_blocking_off", "allocator_cache_on", "vectorize",
     "own_gpu", "release_gpu", "restore_loader_state", "prepare_offline", "parallel_environments",
     "move_to_process", "share_rows", "fewer_workers", "cheaper_sampler",
-    "fused_optimizer", "more_workers", "persistent_workers", "longer_epochs", "more_cores",
-    "cheaper_samples", "faster_storage", "cuda_graphs", "larger_batch", "mixed_precision", "tf32",
-    "compile", "remove_syncs", "pin_memory", "overlap_copies", "keep_on_gpu", "move_host_work",
+    "fused_optimizer", "offload_less", "more_workers", "persistent_workers", "prefetch_more",
+    "longer_epochs", "more_cores", "cheaper_samples", "faster_storage", "cuda_graphs",
+    "widen_graphs", "larger_batch", "mixed_precision", "tf32", "compile", "remove_syncs",
+    "pin_memory", "overlap_copies", "evaluate_less_often", "keep_on_gpu", "move_host_work",
     "save_less_often", "collect_less_often", "remove_empty_cache", "fixed_shapes",
-    "communicate_less", "balance_ranks", "release_tensors", "check_gpu", "evaluate_less_often",
+    "communicate_less", "balance_ranks", "release_tensors", "check_gpu",
 )  # fmt: skip
 _FILES = {name: import_module(f"{__name__}.{name}") for name in IDS}
 
 
-def applicable(finding: Finding) -> Iterator[tuple[str, float | None]]:
+def applicable(finding: Finding, facts: JobFacts) -> Iterator[tuple[str, float | None]]:
     """The id of each fix that applies, and the share of the job's time that it should save."""
-    files = {
-        name: file
+    true = traits(finding, facts)
+    names = [
+        name
         for name, file in _FILES.items()
-        if _key(name, finding) and (not hasattr(file, "applies") or file.applies(finding))
-    }
-    for name, file in files.items():
-        if not any(name in getattr(other, "REPLACES", ()) for other in files.values()):
-            yield name, file.saved_ratio(finding) if hasattr(file, "saved_ratio") else None
+        if _key(name, finding)
+        and true.isdisjoint(getattr(file, "UNLESS", ()))
+        and _ask(name, "applies", finding, facts, default=True)
+    ]
+    for name in names:
+        if not any(name in getattr(_FILES[other], "REPLACES", ()) for other in names):
+            yield name, _ask(name, "saved_ratio", finding, facts, default=None)
 
 
-def advice(name: str, finding: Finding) -> str:
-    file = _FILES[name]
-    blanks = file.blanks(finding) if hasattr(file, "blanks") else {}
-    return str(file.ADVICE[_key(name, finding)].format_map(finding.measurements | blanks))
+def advice(name: str, finding: Finding, facts: JobFacts) -> str:
+    file, true = _FILES[name], traits(finding, facts)
+    blanks = finding.measurements | _ask(name, "blanks", finding, facts, default={})
+    text = file.ADVICE[_key(name, finding)]
+    # A term may have blanks of its own, for later terms too. The job's text is filled in last.
+    for blank, choices in getattr(file, "TERMS", {}).items():
+        term = next(term for needs, term in choices.items() if true.issuperset(needs.split()))
+        text = text.replace(f"{{{blank}}}", term)
+    return str(text.format_map(blanks))
 
 
 def _key(name: str, finding: Finding) -> str | None:
-    keys = (f"{finding.cause}.{finding.variant}", finding.rule)
+    keys = (f"{finding.cause}.{finding.variant}", finding.rule, finding.phase)
     return next((key for key in keys if key in _FILES[name].ADVICE), None)
+
+
+def _ask(name: str, function: str, finding: Finding, facts: JobFacts, default: object) -> Any:
+    ask = getattr(_FILES[name], function, None)
+    return ask(*(finding, facts)[: ask.__code__.co_argcount]) if ask else default

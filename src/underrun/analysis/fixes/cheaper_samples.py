@@ -1,7 +1,15 @@
-"""Do less work for each sample while training."""
+"""Do less work for each sample while the job runs."""
 
-_VARIANTS = ("slow_workers", "too_few_workers", "throttled", "no_core", "all_cores")
+from underrun.analysis.fixes import more_workers
+from underrun.records.facts import JobFacts
+from underrun.records.findings import Finding
+
+_VARIANTS = ("no_workers", "slow_workers", "too_few_workers", "throttled", "no_core", "all_cores")
 ADVICE = {
     f"input.{variant}": "Make samples cheaper: decode, resize and tokenize ahead of time."
     for variant in _VARIANTS
 }
+
+
+def applies(finding: Finding, facts: JobFacts) -> bool:
+    return finding.variant != "no_workers" or more_workers.lacks_cores(finding, facts)

@@ -1,7 +1,7 @@
 """Give Python's garbage collector less to do."""
 
 ADVICE = {
-    "gc": "Take any `gc.collect()` out of the training loop, and call `gc.freeze()` once the "
+    "gc": "Take any `gc.collect()` out of the loop, and call `gc.freeze()` once the "
     "model and data are built, so that collections skip them. If that is not enough, call "
     "`gc.disable()`, and collect only every few hundred steps, on all ranks in the same step.",
 }

@@ -3,15 +3,24 @@
 from underrun.records.findings import Finding
 
 ADVICE = {
-    "launch.eager": 'Launch fewer kernels: `torch.compile(model, mode="reduce-overhead")` fuses '
-    "them and replays them as CUDA graphs.",
-    "launch.compiled": 'The model is compiled already: add `mode="reduce-overhead"` to replay it '
-    "as CUDA graphs, and remove graph breaks (`TORCH_LOGS=graph_breaks`).",
-    "launch.graphed": "Most kernels run from CUDA graphs already. Bring the code between the "
-    "graphs into them.",
+    "launch.eager": "Launch fewer kernels: {compiler} fuses them and replays them as CUDA graphs.",
+    "launch.compiled": "The model is compiled already: add {mode} to replay it as CUDA graphs, and "
+    "remove graph breaks (`TORCH_LOGS=graph_breaks`).",
 }
+_TRAINER = '`TrainingArguments(torch_compile_mode="reduce-overhead")`'
+TERMS = {
+    "compiler": {
+        "trainer": _TRAINER,
+        "accelerate": '`Accelerator(dynamo_plugin=TorchDynamoPlugin(backend="inductor", '
+        'mode="reduce-overhead"))`',
+        "": '`torch.compile(model, mode="reduce-overhead")`',
+    },
+    "mode": {"trainer": _TRAINER, "": '`mode="reduce-overhead"`'},
+}
+# DeepSpeed's hooks gather, free and replace tensors between the kernels.
+UNLESS = ("cuda_graphs", "deepspeed")
 
 
 def applies(finding: Finding) -> bool:
     """Not to the eager runs that a job makes before it captures its graph."""
-    return finding.variant == "graphed" or not finding.measurements.get("captures")
+    return not finding.measurements.get("captures")

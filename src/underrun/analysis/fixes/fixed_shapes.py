@@ -4,16 +4,30 @@ from underrun.records.findings import Finding
 
 _GUARDS = (
     "run with `TORCH_LOGS=recompiles` to see which guard fails. If shapes vary, pad them to a few "
-    "sizes or pass `dynamic=True` to `torch.compile`; pass changing numbers as tensors."
+    "sizes{padding} or pass `dynamic=True` to `torch.compile`; pass changing numbers as tensors."
 )
-_PAD = "Pad or bucket the inputs to a few fixed shapes, so that each is prepared only once."
+_PAD = (
+    "Pad or bucket the inputs to a few fixed shapes{padding}, so that each is prepared only once."
+)
 ADVICE = {
     "compile.recurring": f"The job keeps recompiling: {_GUARDS}",
     "compile.once": f"If it comes back, {_GUARDS}",
     "warmup.new_shape": _PAD,
     "warmup.new_shapes": _PAD,
-    "warmup.first_use": "If this comes back with each new input shape, pad to fixed shapes or "
-    "turn off `torch.backends.cudnn.benchmark`.",
+    "warmup.first_use": "If this comes back with each new input shape, pad to fixed "
+    "shapes{padding}{tuning}.",
+}
+TERMS = {
+    "padding": {
+        "trainer": " (for text, `pad_to_multiple_of` in `DataCollatorWithPadding`)",
+        "": "",
+    },
+    "tuning": {
+        "no_gpu": "",
+        "no_cudnn_benchmark": "",
+        "lightning": " or set `Trainer(benchmark=False)`",
+        "": " or turn off `torch.backends.cudnn.benchmark`",
+    },
 }
 
 

@@ -1,21 +1,53 @@
 """Step all parameters in a few kernels."""
 
+import re
+
+from underrun.records.facts import JobFacts, OptimizerFacts
 from underrun.records.findings import Finding
 
+# On CUDA, in every torch from 2.4. Adagrad came later.
 _FUSABLE = ("Adam", "AdamW", "SGD")
-"""On CUDA, in every torch from 2.4. Adagrad came later."""
+# These libraries' optimizers are made of kernels of their own, and some have torch's names.
+_FUSED = re.compile(r"Fused|8bit|^(apex|bitsandbytes|torchao|transformer_engine|deepspeed\.ops)\b")
 ADVICE = dict.fromkeys(
     ("host", "sync", "launch"),
     "The {optimizer} optimizer's step holds {optimizer_ratio:.0%} of this time: {how}.",
 )
+UNLESS = ("no_training",)
 REPLACES = ("keep_on_gpu", "move_host_work", "remove_syncs")
 
 
-def applies(finding: Finding) -> bool:
-    return "optimizer" in finding.measurements
+def known(finding: Finding, facts: JobFacts) -> OptimizerFacts:
+    """What the agent says of the finding's optimizer, or else only its name."""
+    name = finding.measurements["optimizer"]
+    alike = [one for one in facts.optimizers if one.name == name]
+    return min(alike, key=_is_fused, default=OptimizerFacts(name))
 
 
-def blanks(finding: Finding) -> dict[str, object]:
-    if finding.measurements["optimizer"] in _FUSABLE:
-        return {"how": "build it with `fused=True`"}
-    return {"how": "use its fused or `foreach=True` form if it has one, or compile its step"}
+def is_offloaded(finding: Finding, facts: JobFacts) -> bool:
+    return bool(finding.measurements.get("optimizer_offloaded") or known(finding, facts).offloaded)
+
+
+def _is_fused(one: OptimizerFacts) -> bool:
+    return bool(one.options.get("fused") or any(map(_FUSED.search, (one.name, one.module or ""))))
+
+
+def applies(finding: Finding, facts: JobFacts) -> bool:
+    if "optimizer" not in finding.measurements:
+        return False
+    return not (_is_fused(known(finding, facts)) or is_offloaded(finding, facts))
+
+
+def blanks(finding: Finding, facts: JobFacts) -> dict[str, object]:
+    one, frameworks = known(finding, facts), facts.frameworks or ()
+    if one.name not in _FUSABLE or not (one.module or "torch.optim").startswith("torch.optim"):
+        forms = "fused" if one.options.get("foreach") else "fused or `foreach=True`"
+        return {"how": f"use its {forms} form if it has one, or compile its step"}
+    how = "build it with `fused=True`" + " and no `foreach`" * one.options.get("foreach", False)
+    if "trainer" in frameworks and one.name == "AdamW":
+        how = f'set `TrainingArguments(optim="adamw_torch_fused")`, or if it is your own, {how}'
+    elif "lightning" in frameworks:
+        how += " in `LightningModule.configure_optimizers`"
+    elif "deepspeed" in frameworks and one.name != "SGD":
+        how = "use DeepSpeed's `FusedAdam` in its place"
+    return {"how": how}

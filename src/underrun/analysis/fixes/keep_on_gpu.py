@@ -8,3 +8,4 @@ ADVICE = {
     "host.cpu_ops": "CPU ops, `{op:.70}` above all, fill {ops_ratio:.0%} of these pauses. Move "
     "their tensors to the GPU or, if they prepare the batch, into the DataLoader's workers.",
 }
+UNLESS = ("no_gpu",)

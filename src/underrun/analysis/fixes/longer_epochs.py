@@ -7,6 +7,7 @@ ADVICE = {
     "never stops.",
     "input.restart": "If the workers are persistent already, make epochs longer.",
 }
+UNLESS = ("no_training",)
 
 
 def applies(finding: Finding) -> bool:

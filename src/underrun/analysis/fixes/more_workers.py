@@ -2,23 +2,63 @@
 
 import math
 
+from underrun.analysis.traits import traits
+from underrun.records.facts import JobFacts
 from underrun.records.findings import Finding
 
 _MOST_TIMES = 16
 ADVICE = {
-    "input.no_workers": "Set `num_workers={needed}` or more, with `persistent_workers=True`.",
-    "input.too_few_workers": "Raise `num_workers` to {needed}, or as far as the job's cores allow.",
-    "input.slow_workers": "If the job has idle CPU cores, raise `num_workers`.",
+    "input.no_workers": "Set `{option}={needed}`{or_more}{owner}{persistent}.",
+    "input.too_few_workers": "Raise `{option}`{owner} to {needed}, or as far as the job's cores "
+    "allow.",
+    "input.slow_workers": "If the job has idle CPU cores, raise `{option}`{owner}.",
     "input.no_loader": "Prepare batches ahead of the loop: move this work into the Dataset of a "
-    "DataLoader with `num_workers` above 0, or do it once, offline.",
+    "DataLoader with `{option}`{owner} above 0, or do it once, offline.",
+}
+TERMS = {
+    "option": {
+        "trainer_loader": "dataloader_num_workers",
+        "deepspeed_loader": "num_local_io_workers",
+        "": "num_workers",
+    },
+    "owner": {
+        "trainer_loader": " in `TrainingArguments`",
+        "deepspeed_loader": " in `DeepSpeedEngine.deepspeed_io`",
+        "": "",
+    },
+    "persistent": {
+        "trainer_loader": ", with `dataloader_persistent_workers=True`",
+        "deepspeed_loader": "",
+        "": ", with `persistent_workers=True`",
+    },
 }
 
 
-def blanks(finding: Finding) -> dict[str, object]:
+def lacks_cores(finding: Finding, facts: JobFacts) -> bool:
+    """For as many workers as would hide the wait. Those that sleep need none."""
+    if facts.cpus is None or finding.measurements.get("blocked"):
+        return False
+    return _enough(finding) > math.ceil(facts.cpus)
+
+
+def _enough(finding: Finding) -> int:
     """Together the workers must load a batch in the time of the rest of a step."""
     m = finding.measurements
     rest = max(1 - m.get("wait_ratio", 0), 1 / _MOST_TIMES)
-    return {"needed": math.ceil(max(m.get("workers", 0), 1) / rest)}
+    return math.ceil(float(max(m.get("workers", 0), 1) / rest))
+
+
+def applies(finding: Finding, facts: JobFacts) -> bool:
+    """On one core, a worker that computes only takes turns with the loop."""
+    computes = finding.variant == "no_workers" and finding.measurements.get("blocked") is False
+    return not (computes and "one_cpu" in traits(finding, facts))
+
+
+def blanks(finding: Finding, facts: JobFacts) -> dict[str, object]:
+    if not lacks_cores(finding, facts):
+        return {"needed": _enough(finding), "or_more": " or more"}
+    least = finding.measurements.get("workers", 0) + 1
+    return {"needed": max(math.ceil(facts.cpus or 0), least), "or_more": ""}
 
 
 def saved_ratio(finding: Finding) -> float | None:

@@ -1,7 +1,15 @@
 """Keep a DataLoader's workers from one epoch to the next."""
 
 ADVICE = {
-    "input.restart": "Set `persistent_workers=True` in the DataLoader.",
-    "input.slow_batch": "If an epoch began there, set `persistent_workers=True`; otherwise raise "
-    "`prefetch_factor` to ride out slow samples.",
+    "input.restart": "{keep}.",
+    "input.slow_batch": "{keep}, if an epoch began there.",
 }
+TERMS = {
+    "keep": {
+        "trainer_loader": "Set `dataloader_persistent_workers=True` in `TrainingArguments`",
+        "deepspeed_loader": "Replace DeepSpeed's loader with a DataLoader that has "
+        "`persistent_workers=True`",
+        "": "Set `persistent_workers=True` in the DataLoader",
+    }
+}
+UNLESS = ("persistent",)

@@ -6,7 +6,7 @@ import numpy as np
 
 from underrun.analysis import names
 from underrun.analysis.events import Kind
-from underrun.analysis.evidence import optimizers
+from underrun.analysis.evidence import facts, optimizers
 from underrun.analysis.evidence.trace import TURNAROUND_US, TraceView
 from underrun.analysis.intervals import Intervals
 from underrun.analysis.phrases import percent, rate, sentences, took, waited
@@ -14,7 +14,6 @@ from underrun.analysis.rules.base import Rule, found
 from underrun.records.findings import Finding
 
 SIGN = names.LAUNCH
-_COMPILED = r"^(Torch-Compiled Region|CompiledFunction)"
 # A launch's return and its kernel's start are timed by different clocks.
 _SLACK_US = 2.5
 
@@ -38,9 +37,10 @@ def measure_trace(trace: TraceView, time: Intervals) -> Finding:
     if turnarounds(trace).total > time.total / 2:
         return found("queued", **sizes)
     graphed = np.r_[trace.calls.is_named(names.GRAPH_LAUNCH), False][trace.launch_of].mean() > 0.5
+    compiled = trace.host.is_named(facts.COMPILED).any()
     gaps = np.sort(time.lengths)
     return found(
-        "graphed" if graphed else "compiled" if trace.host.is_named(_COMPILED).any() else "eager",
+        "graphed" if graphed else "compiled" if compiled else "eager",
         typical_gap_us=gaps[np.searchsorted(np.cumsum(gaps), gaps.sum() / 2)],
         captures=len(trace.graph_captures) or None,
         backward_ratio=(trace.host.named(names.BACKWARD).time & time).total / time.total,

@@ -5,8 +5,9 @@ from underrun.analysis.phrases import percent
 from underrun.analysis.rules.base import Rule, found
 from underrun.records.findings import Finding
 
-HELPS = ("launch", "sync", "host", "input", "communication", "healthy", "inconclusive")
-"""The verdicts beside which it is worth making."""
+HELPS = ("launch", "sync", "host", "communication", "healthy", "inconclusive")
+"""The verdicts beside which it is worth making. A larger batch takes longer to load, too."""
+_HALF = 0.5
 
 
 def find(history: RecordingView) -> Finding | None:
@@ -14,7 +15,10 @@ def find(history: RecordingView) -> Finding | None:
     total = min((gpu.memory_total_bytes or 0 for gpu in own), default=0)
     peak = max((point.memory_used_bytes or 0 for point in history.gpu_points), default=0)
     busy = history.utilization
-    if not (total and peak) or busy is None or max(busy, peak / total) > 0.5:
+    if not (history.steps and total and peak) or busy is None:
+        return None
+    # The steps may keep the GPU busy, and only evaluation leave it idle.
+    if busy > _HALF * (1 - history.evaluation_ratio) or peak > _HALF * total:
         return None
     return found(utilization_ratio=busy, memory_ratio=peak / total)
 

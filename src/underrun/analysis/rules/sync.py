@@ -39,6 +39,7 @@ def measure_trace(trace: TraceView, time: Intervals) -> Finding:
         place=op,
         op=op,
         count=trips or len(blocking_calls.readbacks(trace)),
+        tests_for_inf=trace.aten_ops.is_named("^aten::isinf$").any() or None,
         **optimizers.unfused(trace, time, least_share=0.5),
     )
 

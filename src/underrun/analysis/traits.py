@@ -1,0 +1,51 @@
+"""What is true of a job where a finding falls, in the words that fixes choose by."""
+
+import re
+
+from underrun.records.facts import JobFacts, LoaderFacts
+from underrun.records.findings import Finding
+
+# These have neither TF32 nor fast bfloat16. AMD's MI100 and MI200 series have only the second.
+_BEFORE_AMPERE = re.compile(
+    r"(?i)\b(K80|M60|P40?|G?[PV]100S?|T4G?|GTX|TITAN|RTX 20[678]0|Quadro|MI[56]0)\b"
+)
+_WITHOUT_TF32 = re.compile(r"\bMI(100|2\d\dX?)\b")
+_LEAST_FOR_A_WORKER = 1.5
+
+
+def traits(finding: Finding, facts: JobFacts) -> set[str]:
+    """The job's frameworks and switches, the phase, and those of the words below that hold."""
+    phase = (
+        "inference" if facts.trains is False and finding.phase != "evaluation" else finding.phase
+    )
+    frameworks, loaders = facts.frameworks or (), _loaders(finding, facts)
+    builders = {one.built_by for one in loaders if one.dataset} or set(frameworks) - {"deepspeed"}
+    dtypes = {one.dtype for one in facts.optimizers}
+    before_ampere = _BEFORE_AMPERE.search(facts.gpu_model or "")
+    holds = {
+        "any_framework": facts.frameworks is None,
+        "no_training": phase in ("evaluation", "inference"),
+        "no_gpu": facts.uses_gpu is False,
+        "no_bfloat16": before_ampere,
+        "no_tf32": before_ampere or _WITHOUT_TF32.search(facts.gpu_model or ""),
+        "one_cpu": facts.cpus is not None and facts.cpus < _LEAST_FOR_A_WORKER,
+        "autocast": facts.autocast,
+        "half_weights": dtypes and dtypes <= {"float16", "bfloat16"},
+        "tf32": facts.tf32_matmul,
+        "no_cudnn_benchmark": facts.cudnn_benchmark is False,
+        "compiled": facts.compiled,
+        "cuda_graphs": facts.cuda_graphs,
+        "saves_by_itself": facts.saves_by_itself,
+        "pinned": loaders and all(one.pin_memory for one in loaders),
+        "persistent": loaders and all(one.persistent for one in loaders),
+        "trainer_loader": "trainer" in builders,
+        "deepspeed_loader": "deepspeed" in builders,
+    }
+    words = {word for word, true in holds.items() if true}
+    return words.union(frameworks, facts.switches or (), [phase] if phase else [])
+
+
+def _loaders(finding: Finding, facts: JobFacts) -> list[LoaderFacts]:
+    """The one that the finding names, or else all."""
+    named = finding.measurements.get("dataset"), finding.measurements.get("workers")
+    return [one for one in facts.loaders if (one.dataset, one.workers) == named] or [*facts.loaders]
