@@ -67,7 +67,6 @@ def gather() -> dict[str, Any]:
 def _of_thread(torch: Any) -> dict[str, Any]:
     return {
         "step_files": list(dict.fromkeys(file for file, _, _ in stacks.here())),
-        "torch_threads": torch.get_num_threads(),
         # Most jobs leave autocast before the optimizer's step, so being outside it proves nothing.
         "autocast": torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu") or None,
     }

@@ -47,7 +47,6 @@ class JobFacts(Record, frozen=True, omit_defaults=True):
     gpu_model: str | None = None
     cpus: float | None = None
     """The cores that it may use: the lesser of its affinity and its cgroup's quota."""
-    torch_threads: int | None = None
     autocast: bool | None = None
     tf32_matmul: bool | None = None
     tf32_convolution: bool | None = None
