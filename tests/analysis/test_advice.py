@@ -6,8 +6,10 @@ from itertools import product
 import msgspec
 import pytest
 from analysis.simulated import Job
+from analysis.test_ranks import rank
+from msgspec.structs import replace
 
-from underrun.analysis import fixes
+from underrun.analysis import combine, fixes
 from underrun.analysis.decide.ranking import with_fixes
 from underrun.records.analysis import Analysis
 from underrun.records.facts import JobFacts, LoaderFacts, OptimizerFacts
@@ -225,3 +227,13 @@ def test_a_trace_with_stacks_tells_its_framework_and_the_analysis_keeps_it(files
         job.kernel(2000)
     stored = msgspec.json.decode(msgspec.json.encode(job.analyze()), type=Analysis)
     assert stored.facts.frameworks == frameworks
+
+
+def test_the_verdict_on_several_ranks_keeps_the_phase_of_its_example():
+    def evaluating(number):
+        analysis = rank(number, load=20_000).analyze()
+        found = tuple(replace(finding, phase="evaluation") for finding in analysis.findings)
+        return replace(analysis, findings=found)
+
+    verdict = combine([evaluating(0), evaluating(1)]).verdict
+    assert (verdict.cause, verdict.phase) == ("input", "evaluation")

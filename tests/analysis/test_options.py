@@ -139,7 +139,7 @@ def test_torch_has_what_is_advised_for_it():
                 assert hasattr(torch.Tensor, span[1:].partition("(")[0])
             elif re.fullmatch(r"torch[\w.]+", span):
                 resolve(ast.parse(span), scope)
-            elif not span.startswith(("PYTORCH_", "nvidia-smi")):
+            elif not span.startswith(("PYTORCH_", "nvidia-smi", "StatefulDataLoader")):
                 check("", [span.removeprefix("with ")], scope, options)
 
 

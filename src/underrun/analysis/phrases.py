@@ -32,7 +32,9 @@ def share(finding: Finding) -> str:
 
 
 def worker(finding: Finding) -> str:
-    return "GPU" if finding.measurements["on_gpu"] else "training thread"
+    if finding.measurements["on_gpu"]:
+        return "GPU"
+    return "model's thread" if finding.phase in ("evaluation", "inference") else "training thread"
 
 
 def waited(finding: Finding) -> str:

@@ -75,8 +75,7 @@ def job_verdict(decision: JobDecision, nodes: Sequence[CapturedNode]) -> Verdict
         missing and f"This leaves out {counted(len(missing), 'node')}: {describe(missing)}.",
     )
     # A trace's finding may know less of the phase than its process's history does.
-    phases = (getattr(told, "phase", None) for told in (example, process.verdict))
-    main = replace(main, phase=next(filter(None, phases), None))
+    main = replace(main, phase=(example.phase if example else None) or process.verdict.phase)
     example = None if main.variant == "absent" else example  # Its rank only waits.
     own = _advised(main, process.facts) if has_own_words else ()
     remarked = [fix for _, remark in decision.remarks for fix in remark.fixes]

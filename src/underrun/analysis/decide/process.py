@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from underrun.analysis.attribution import samples
 from underrun.analysis.attribution.history import HistoryAccount
 from underrun.analysis.decide import ranking
-from underrun.analysis.decide.ranking import LESSER_SHARE, with_fixes
+from underrun.analysis.decide.ranking import LESSER_SHARE
 from underrun.analysis.evidence import neighbours, stacks
 from underrun.analysis.evidence.history import BUSY, SLOWER
 from underrun.analysis.rules import cpu_shortage, healthy, small_batch
@@ -49,10 +49,9 @@ class Decision:
 
     @property
     def to_fix(self) -> list[Finding]:
-        """Findings with their fixes, the main one first. Even a healthy job may have a loss."""
+        """Whose fixes to give, the main one first. Even a healthy job may have a loss."""
         losses = self.lesser[:1] if self.main.cause == "healthy" else ()
-        findings = self.main, *(f for f in losses if f.ratio >= 2 * LESSER_SHARE), *self.remarks
-        return list(ranking.distinct_fixes(map(with_fixes, findings)))
+        return [self.main, *(f for f in losses if f.ratio >= 2 * LESSER_SHARE), *self.remarks]
 
 
 def decide(
