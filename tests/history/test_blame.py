@@ -164,7 +164,7 @@ def test_a_job_whose_gpu_idles_through_evaluation_is_not_healthy(capture, proces
     job = process(trace="healthy").train(200, (1.8, FETCH, "evaluation"), every=10)
     job.gpu = lambda at: (0.1, GIB, ())
     verdict = capture(job, trigger="manual").verdict
-    assert (verdict.cause, verdict.variant, verdict.fixes) == ("inconclusive", "gpu_idle", ())
+    assert (verdict.cause, verdict.phase) == ("input", "evaluation")
     assert verdict.measurements["evaluation_ratio"] == pytest.approx(0.9, abs=0.01)
 
 

@@ -41,6 +41,11 @@ def test_a_pass_that_is_brief_or_keeps_the_gpu_busy_is_no_fault(
     assert (verdict.cause, verdict.phase) == ("healthy", "training")
 
 
+def test_a_job_whose_gpu_idles_inside_its_model_in_evaluation_is_not_healthy(capture, process):
+    verdict = capture(evaluating(process, FORWARD, 20, busy=0.05), trigger="manual").verdict
+    assert (verdict.cause, verdict.variant) == ("inconclusive", "gpu_idle")
+
+
 def test_a_larger_loss_in_training_comes_before_one_in_evaluation(capture, process):
     saving = 0.2, "train.py:50:save", "checkpoint"
     job = process().train(600, saving)
