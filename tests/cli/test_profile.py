@@ -164,3 +164,18 @@ def test_a_script_without_its_interpreter_is_told_so(tmp_path, verb):
     result = underrun(verb, "train.py", cwd=tmp_path)
     assert (result.returncode, "python train.py" in result.stderr) == (127, True)
     assert not list(tmp_path.iterdir())
+
+
+def test_for_gives_a_verdict_on_a_job_that_has_made_no_step(tmp_path):
+    command = (JOB_PYTHON, PROGRAMS / "unwatched.py", "prepares_for_ever")
+    result = profile(tmp_path, *command, flags=("--for", "25s"))
+    cause, location = blamed(tmp_path)
+    assert (result.returncode, cause, "prepares_for_ever" in location) == (0, "host", True)
+    assert "has begun" not in result.stderr
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="py-spy needs CAP_SYS_PTRACE")
+def test_for_gives_a_verdict_on_a_job_that_has_not_reached_torch(tmp_path):
+    (script := tmp_path / "prepare.py").write_text("while True:\n    sum(range(10**6))\n")
+    assert profile(tmp_path, sys.executable, script, flags=("--for", "2s")).returncode == 0
+    assert blamed(tmp_path) == ("host", f"{script}:2 in <module>")

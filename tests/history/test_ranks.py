@@ -65,6 +65,25 @@ def test_a_stalled_process_is_named_beside_a_sound_one_that_does_not_wait_for_it
     assert capture(sound, saving).verdict.cause == "checkpoint"
 
 
+@pytest.mark.parametrize("across_nodes", [False, True])
+def test_processes_with_a_rank_and_no_group_are_not_compared(capture, process, across_nodes):
+    waiting, slow = (
+        process(rank, None, "healthy").train(2000).train(650, (seconds, stack), every=100)
+        for rank, seconds, stack in ((0, 0, BACKWARD), (1, 4, LOG))
+    )
+    analysis = (
+        combine([capture(waiting), capture(slow)]) if across_nodes else capture(waiting, slow)
+    )
+    verdict = analysis.verdict
+    assert (verdict.cause, verdict.rank, verdict.location) == (
+        "host",
+        None,
+        "train.py:50 in report",
+    )
+    assert f"Process {slow.pid}" in verdict.summary and "rank" not in verdict.summary.lower()
+    assert any(f"Process {waiting.pid}" in warning for warning in analysis.warnings)
+
+
 def test_ranks_of_several_nodes_combine_from_their_records_alone(capture, process):
     for ranks, trigger, cause in (
         (stalled(process, [(BACKWARD,), (BACKWARD,), (LOG,)]), "slowdown", "straggler"),

@@ -6,8 +6,10 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from underrun.records.analysis import Change, Comparison
-from underrun.records.captures import Verdict
+from underrun.records.captures import Capture, Verdict
+from underrun.records.jobs import Job
 from underrun.report import wording
+from underrun.report.html import render
 from underrun.report.terminal import print_analysis, print_comparison, print_verdict
 
 HOSTILE = "[/x][red]:fire:\x1b]0;t\x07\x9b2J\nforged\ud800"
@@ -45,6 +47,15 @@ def test_the_verdict_comes_first_then_the_account(make_trace):
     order = ["num_workers=8", "train.py:42", "at most 2.5", "60.0%", "Collects", "41.5 TFLOP/s"]
     assert sorted(order, key=output.index) == order
     assert "Dropped aten::mm." in output
+
+
+@pytest.mark.parametrize("phase", ["evaluation", "inference", "training", None])
+def test_a_phase_other_than_training_is_shown(phase):
+    verdict = Verdict("host", "Slow.", "Mend it.", phase=phase)
+    capture = Capture("c", "manual", "done", "", 0, Job("j", "process", "uid:0"), (), "n", verdict)
+    is_shown = phase in ("evaluation", "inference")
+    assert (f"During  {phase}" in printed(print_verdict, verdict)) == is_shown
+    assert (f">{phase}<" in render(None, title="", capture=capture)) == is_shown
 
 
 def test_a_verdict_alone_names_rank_zero_and_nothing_unknown():

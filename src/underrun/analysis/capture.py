@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from underrun import stored
 from underrun.analysis import ranks
 from underrun.analysis.attribution.history import COLUMNS
+from underrun.analysis.decide import job
 from underrun.analysis.evidence import files
 from underrun.analysis.evidence.history import RecordingView
 from underrun.analysis.figures import timeline
@@ -42,7 +43,13 @@ def analyze_capture(capture: Capture, directory: Path) -> Analysis:
         if not (analysis.step_count or analysis.history):
             why = " ".join(analysis.warnings) or printable(f"{process.note or 'it gave nothing'}.")
             warnings.append(f"Process {process.pid} was left out: {why}")
-    result: Analysis = useful[0] if len(useful) == 1 else ranks.combine(useful)
+    result: Analysis
+    if len(useful) == 1:
+        result = useful[0]
+    elif job.are_side_by_side(useful):
+        result = ranks.foremost_trial(useful)
+    else:
+        result = ranks.combine(useful)
     return replace(result, warnings=(*result.warnings, *warnings))
 
 

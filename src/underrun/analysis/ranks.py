@@ -32,8 +32,29 @@ def combine(analyses: Sequence[TraceAnalysis], nodes: Sequence[CapturedNode] = (
         lags=tuple(straggler.lags(traces)),
         history_decides=decision.by_history,
     )
+    if job.are_side_by_side(ranks):
+        trial = foremost_trial(ranks)
+        return replace(analysis, verdict=trial.verdict, warnings=trial.warnings)
     bound = gains.max_speedup(analysis, analysis.verdict.cause, analysis.verdict.rank)
     return replace(analysis, verdict=replace(analysis.verdict, max_speedup=bound))
+
+
+def foremost_trial(trials: Sequence[TraceAnalysis]) -> TraceAnalysis:
+    """For one capture of several trials, as an alert takes. The others' verdicts are warnings."""
+    worst = job.worst_trial(trials)
+    notes = [
+        f"{_process(trial)} is no rank of it, and has its own verdict, {trial.verdict.cause}: "
+        f"{trial.verdict.summary}"
+        for trial in trials
+        if trial is not worst
+    ]
+    summary = f"{_process(worst)}, one of {len(trials)} side by side: {worst.verdict.summary}"
+    verdict = replace(worst.verdict, summary=summary)
+    return replace(worst, verdict=verdict, warnings=(*worst.warnings, *notes))
+
+
+def _process(trial: TraceAnalysis) -> str:
+    return f"Process {trial.history.pid}" if trial.history else trial.file
 
 
 def _warnings(ranks: Sequence[TraceAnalysis], steps: int) -> Iterator[str]:

@@ -19,13 +19,18 @@ from underrun.report.captures import print_capture
 from underrun.settings import values
 from underrun.settings.gateway import Daemons
 from underrun.settings.hosts import expand
+from underrun.settings.paths import find_socket, may_be_listening
 from underrun.text import printable
 
 _FILE = click.Path(path_type=Path, readable=False)
 
 
 @click.command("capture")
-@click.option("--pid", type=click.IntRange(1, 2**31), help="One process.")
+@click.option(
+    "--pid",
+    type=click.IntRange(1, 2**31),
+    help="One process. One that has no agent is sampled with py-spy.",
+)
 @click.option("--job", help="Every rank of a job, by the id that `status` shows.")
 @click.option("--gpu", help="The jobs on a GPU, by its index or UUID.")
 @click.option("--all", is_flag=True, help="Every job that you may see.")
@@ -57,7 +62,7 @@ def command(
     """Capture a running job now, and wait for the verdict.
 
     Without --gateway or --hosts it captures this node's ranks.
-    JSON is one capture, or an array if several jobs match.
+    JSON is one capture, or an array if several jobs or trials match.
     """
     pid, job, gpu = flags["pid"], flags["job"], flags["gpu"]
     if [pid is not None, job is not None, gpu is not None, flags["all"]].count(True) != 1:
@@ -71,7 +76,16 @@ def command(
     options = msgspec.convert(flags, CaptureOptions)
     if job is not None and hosts is None and socket is None:
         gateway = gateway or os.environ.get("UNDERRUN_GATEWAY") or None
-    if local := gateway is None and hosts is None:
+    local = gateway is None and hosts is None
+    if local and pid is not None and _has_no_daemon(socket):
+        from underrun.cli import profile
+
+        click.echo("underrun: No daemon runs, so this is `underrun profile --pid`.", err=True)
+        captures = profile.sample(pid, options.duration_s, None)
+        if as_json:
+            print_json(captures[0] if len(captures) == 1 else captures)
+        return
+    if local:
         captures = client.ask(socket, TakeCapture(target, options), list[Capture])
     else:
         access = Daemons(**{name: flags[name] for name in ("token_file", "ca_file", "cert_file")})
@@ -87,6 +101,11 @@ def command(
     for capture in captures:
         if capture.state != "done":
             raise UnderrunError(f"Capture {capture.id} failed. {printable(capture.reason)}")
+
+
+def _has_no_daemon(socket: Path | None) -> bool:
+    """A socket that the user has named stands for a daemon that should be there."""
+    return not (socket or os.environ.get("UNDERRUN_SOCKET") or may_be_listening(find_socket(None)))
 
 
 def _across_nodes(

@@ -16,17 +16,20 @@ from underrun import stored
 from underrun.cli import common
 from underrun.cli.run import refuse_to_run
 from underrun.errors import UnderrunError, UsageError
+from underrun.monitor.outside import DEFAULT_S
 from underrun.profile import job, run
 from underrun.profile.evidence import Evidence
 from underrun.records.captures import ANALYSIS_FILE, RECORD_FILE, Capture
+from underrun.records.causes import about
 from underrun.settings import values
 from underrun.text import printable
 
 REPORT_FILE = "report.html"
-NO_STEPS = (
-    "No verdict, as no process took a training step. underrun counts the steps of a torch "
-    "optimizer, in Python 3.9 or newer on this machine. In a loop that has no optimizer, call "
-    "`underrun.step()`."
+MOST_PRINTED = 4
+"""Further trials get one line each."""
+NOTHING_SEEN = (
+    "No verdict, as no process took a training step or was seen at other work. underrun watches "
+    "processes that import torch, in Python 3.9 or newer on this machine."
 )
 
 
@@ -37,21 +40,38 @@ NO_STEPS = (
     type=click.Path(file_okay=False, path_type=Path),
     help="A new or empty folder for the evidence and the report. Default: underrun-DATE-TIME.",
 )
-@click.option("--for", "limit", metavar="T", help="End the job after this long, such as 2m.")
-@click.argument("arguments", metavar="JOB...", nargs=-1, required=True, type=click.UNPROCESSED)
-def command(output: Path | None, limit: str | None, arguments: tuple[str, ...]) -> None:
+@click.option(
+    "--for",
+    "limit",
+    metavar="T",
+    help="End the job after this long, such as 2m. With --pid, only the sampling ends "
+    f"(default: {DEFAULT_S:g}s).",
+)
+@click.option(
+    "--pid",
+    type=click.IntRange(1, 2**31 - 1),
+    help="Sample this running process with py-spy, instead of running a JOB.",
+)
+@click.argument("arguments", metavar="[JOB]...", nargs=-1, type=click.UNPROCESSED)
+def command(
+    output: Path | None, limit: str | None, pid: int | None, arguments: tuple[str, ...]
+) -> None:
     """Run an unmodified JOB, and say why it is slow. Needs no daemon.
 
     The verdict goes to stderr when the job ends. Signals, stdout and the exit status are the job's.
 
     Example: underrun profile -- python train.py
     """
+    if bool(arguments) == (pid is not None):
+        raise click.UsageError("Give either a JOB, such as `python train.py`, or --pid.")
     limit_s = (
         None if limit is None else values.parse_argument("--for", limit, values.duration("1s"))
     )
+    if pid is not None:
+        sample(pid, limit_s, output)
+        return
     folder = _checked(output)
-    # TMPDIR may be too long a path for a socket.
-    with tempfile.TemporaryDirectory(None, "underrun-", "/tmp", ignore_cleanup_errors=True) as name:
+    with _scratch() as name:
         try:
             status, gather = asyncio.run(run.watch(arguments, Path(name), limit_s, _say))
         except OSError as error:
@@ -63,6 +83,21 @@ def command(output: Path | None, limit: str | None, arguments: tuple[str, ...]) 
         except SystemExit:  # rich exits when its pipe has closed.
             pass
     job.exit_as(status)
+
+
+def sample(pid: int, for_s: float | None, output: Path | None) -> list[Capture]:
+    folder = _checked(output)
+    with _scratch() as name:
+        found = asyncio.run(run.sample(pid, Path(name), for_s or DEFAULT_S, _say))
+        try:
+            return _conclude(found, Path(name, "result"), folder)
+        except (UnderrunError, OSError) as error:
+            raise UnderrunError(printable(f"No report: {error}")) from error
+
+
+def _scratch() -> "tempfile.TemporaryDirectory[str]":
+    """TMPDIR may be too long a path for a socket."""
+    return tempfile.TemporaryDirectory(None, "underrun-", "/tmp", ignore_cleanup_errors=True)
 
 
 def _checked(chosen: Path | None) -> Path:
@@ -83,35 +118,61 @@ def _holds_files(folder: Path) -> bool:
     return folder.exists() and any(folder.iterdir())
 
 
-def _conclude(found: list[Evidence], scratch: Path, folder: Path) -> None:
+def _conclude(found: list[Evidence], scratch: Path, folder: Path) -> list[Capture]:
     """The verdict is printed though the folder cannot be written, and the reverse."""
     from underrun.report.captures import print_capture  # The job need not wait for these imports.
 
     if not found:
-        _say(NO_STEPS)
-        return
-    if _holds_files(folder):  # The job, or another run, has put them there meanwhile.
-        folder /= found[0].capture.id
+        _say(NOTHING_SEEN)
+        return []
+    judged, failures, first = [], [], found[0]
     try:
-        capture = _judge(found[0], scratch)
-        others = [_judge(other, scratch / other.capture.id) for other in found[1:]]
-        click.echo(err=True)
-        print_capture(capture, common.console(stderr=True))
+        for evidence in found:
+            try:
+                judged.append(evidence._replace(capture=_judge(evidence, scratch)))
+            except UnderrunError as error:  # It must not cost the others their verdicts.
+                failures.append((evidence, error))
+        if not judged:
+            raise failures[0][1]
+        first = _foremost(judged)
+        others = [evidence for evidence in judged if evidence is not first]
+        trials = [evidence for evidence in others if evidence.span_s is not None]
+        for evidence in (first, *trials)[:MOST_PRINTED]:
+            click.echo(err=True)
+            print_capture(evidence.capture, common.console(stderr=True))
         click.echo(err=True)
     finally:
-        shutil.copytree(scratch, folder, dirs_exist_ok=True)
-    for other in others:
+        if _holds_files(folder):  # The job, or another run, has put them there meanwhile.
+            folder /= first.capture.id
+        for evidence in found:
+            name = evidence.capture.id
+            if (scratch / name).exists():
+                place = folder if name == first.capture.id else folder / name
+                shutil.copytree(scratch / name, place, dirs_exist_ok=True)
+    for evidence, why in failures:
+        _say(f"No verdict for process {evidence.capture.pids[0]}: {why}")
+    for other in (evidence.capture for evidence in others):
         what = f"Process {other.pids[0]}" if other.trigger == "manual" else other.trigger
         _say(f"Also {folder / other.id / REPORT_FILE}. {what}: {other.outcome[1]}.")
     _say(f"The report is {folder / REPORT_FILE}")
+    return [evidence.capture for evidence in (first, *others)]
 
 
-def _judge(evidence: Evidence, folder: Path) -> Capture:
-    """Makes `folder` a capture's. The evidence is kept though the analysis fails."""
+def _foremost(judged: list[Evidence]) -> Evidence:
+    """Of trials that ran about as long, one with a fault matters more than a healthy one."""
+    if (span_s := judged[0].span_s) is None:
+        return judged[0]
+    alike = (one for one in judged if one.span_s is not None and one.span_s >= span_s / 2)
+    return max(alike, key=lambda one: about(one.capture.outcome[0]).is_fault)
+
+
+def _judge(evidence: Evidence, scratch: Path) -> Capture:
+    """Makes the capture's folder in `scratch`. The evidence is kept though the analysis fails."""
     from underrun.analysis.capture import analyze_capture
     from underrun.report.html import render
 
-    folder.mkdir(exist_ok=True)
+    folder = scratch / evidence.capture.id
+    folder.mkdir(parents=True)
     for name, content in evidence.files.items():
         if isinstance(content, bytes):
             (folder / name).write_bytes(content)

@@ -64,7 +64,9 @@ class ApiRoutes:
 
     async def capture(self, request: web.Request) -> web.Response:
         wanted = await read_json(request, CaptureRequest)
-        if not self._control.select(wanted.target):
+        # Of the processes with no agent, a token reaches only those that are on a GPU.
+        on_a_gpu = wanted.target.pid in self._monitor.accounting.unregistered
+        if not (on_a_gpu or self._control.select(wanted.target)):
             raise Refusal(404, self._control.why_no_match(wanted.target))
         if not self._rate.allows():
             raise Refusal(429, f"Over {CAPTURES_PER_MINUTE} captures a minute. Try again later.")

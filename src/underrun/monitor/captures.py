@@ -3,24 +3,28 @@
 import asyncio
 import logging
 import secrets
+import shutil
 import socket
 import time
 from collections import Counter
-from collections.abc import AsyncIterable, Callable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
 
 from underrun import stored
 from underrun.errors import UnderrunError
-from underrun.monitor import pyspy
+from underrun.monitor import pyspy, recordings
 from underrun.monitor.capture_request import CapturePlan, capture_request
 from underrun.monitor.children import run_task
 from underrun.monitor.node import NodeReadings
+from underrun.monitor.outside import Observed
 from underrun.monitor.process import AgentProcess, Delivery
 from underrun.monitor.registry import LocalJob
 from underrun.monitor.settings import Settings
 from underrun.monitor.storage import Storage
+from underrun.monitor.trials import Identity
 from underrun.protocol import MAX_CAPTURE_S, Message
 from underrun.records.captures import ANALYSIS_FILE, CONTEXT_FILE, Capture, CapturedProcess, Verdict
 from underrun.records.cluster import JOINING_FILE
@@ -39,7 +43,7 @@ MAX_CAPTURES_IN_A_RUN = 1000
 
 
 class Captures:
-    """Takes captures, at most one of each job at a time, and counts their outcomes."""
+    """Takes captures, at most one of each process at a time, and counts their outcomes."""
 
     def __init__(self, settings: Callable[[], Settings], node: NodeReadings, storage: Storage):
         self.done: Counter[str] = Counter()
@@ -50,22 +54,43 @@ class Captures:
         self.listeners: list[Callable[[Capture], None]] = []
         """Told of each capture as it ends."""
         self._settings, self._node, self._storage = settings, node, storage
+        self._jobs: dict[str, LocalJob] = {}
+        """Of the agents' captures that are under way."""
         self._slots = {"analyse": asyncio.Semaphore(ANALYSES_AT_ONCE), "join": asyncio.Semaphore()}
 
     def start(self, local: LocalJob, plan: CapturePlan, only: Sequence[AgentProcess] = ()) -> str:
         """Of the job's processes, or `only` of some. Returns the capture's id, for `wait`."""
+        return self.start_each(local, plan, [list(only or local.processes)])[0]
+
+    def start_each(
+        self, local: LocalJob, plan: CapturePlan, trials: Sequence[list[AgentProcess]]
+    ) -> list[str]:
+        """A capture of each of the job's `trials`, all at once."""
         if local.capturing:
             raise UnderrunError(
                 f"Job {local.job.id} is being captured already. Try again in a moment, "
                 f"or see `underrun show {local.capturing}`."
             )
         self._storage.thread.refuse_if_hung()
-        processes = list(only or local.processes)
-        job, pids = whole_job([p.job for p in processes]), tuple(p.pid for p in processes)
-        capture = new_capture(local, plan.trigger, plan.reason, job, pids)
-        log.info(printable(f"Capture {capture.id} of job {job.id} ({plan.trigger}): {plan.reason}"))
-        local.capturing = capture.id
-        self.under_way[capture.id] = asyncio.create_task(self._run(capture, local, processes, plan))
+        started = []
+        for processes in trials:
+            capture = _begin(local, plan, processes)
+            local.capturing, self._jobs[capture.id] = capture.id, local
+            record = partial(self._record, capture.id, processes, plan)
+            self.under_way[capture.id] = asyncio.create_task(self._run(capture, record))
+            started.append(capture.id)
+        return started
+
+    def keep(self, local: LocalJob | None, plan: CapturePlan, observed: Observed) -> str:
+        """Makes a capture of what was seen of a process with no agent. Returns its id."""
+
+        async def record() -> tuple[CapturedProcess, ...]:
+            for name, data in observed.files.items():
+                await self._write(capture.id, name, data)
+            return (observed.record,)
+
+        capture = _begin(local, plan, [observed.process])
+        self.under_way[capture.id] = asyncio.create_task(self._run(capture, record))
         return capture.id
 
     def wait(self, capture_id: str) -> "asyncio.Future[Capture]":
@@ -86,11 +111,11 @@ class Captures:
         return capture
 
     async def _run(
-        self, capture: Capture, local: LocalJob, processes: list[AgentProcess], plan: CapturePlan
+        self, capture: Capture, record: Callable[[], Awaitable[tuple[CapturedProcess, ...]]]
     ) -> Capture:
         try:
             await self._storage.save(capture)
-            capture = replace(capture, processes=await self._record(capture.id, processes, plan))
+            capture = replace(capture, processes=await record())
             if not any(process.files for process in capture.processes):
                 notes = dict.fromkeys(filter(None, (p.note for p in capture.processes)))
                 raise UnderrunError(f"Nothing was recorded: {'; '.join(notes)}.")
@@ -102,7 +127,8 @@ class Captures:
                 log.exception("Capture %s met a bug", capture.id)
             capture = self._fail(capture, str(error))
         await self._storage.prune(self._settings().retention)
-        local.capturing = None
+        if local := self._jobs.pop(capture.id, None):
+            local.capturing = next((id_ for id_, job in self._jobs.items() if job is local), None)
         del self.under_way[capture.id]
         self._announce(capture)
         return capture
@@ -115,8 +141,8 @@ class Captures:
         rates = [rate for process in processes if (rate := process.watch.step_rate.baseline)]
         results = await asyncio.gather(*(self._collect(process, request) for process in processes))
         known = replace(plan.context, baseline_step_s=1 / max(rates) if rates else None)
-        data = stored.encode(self._node.context(processes, known))
-        await self._storage.change(lambda store: store.write(capture_id, CONTEXT_FILE, data))
+        context = self._node.context(processes, known)
+        await self._write(capture_id, CONTEXT_FILE, stored.encode(context))
         return tuple(results)
 
     async def _collect(self, process: AgentProcess, request: Message) -> CapturedProcess:
@@ -125,7 +151,8 @@ class Captures:
             result = await self._await_delivery(process, delivery, request)
         finally:
             process.delivery = None
-        record = CapturedProcess(process.pid, process.report.rank, process.gpus, delivery.files)
+        rank = Identity.of(process).rank_in_group
+        record = CapturedProcess(process.pid, rank, process.gpus, delivery.files)
         if isinstance(result, str):
             return replace(record, note=result)
         notes, agreed = [result.note and printable(result.note)], request["start_step"]
@@ -160,11 +187,19 @@ class Captures:
         name = process.file_name("recording")
         if not self._node.sample_process(process):
             return process.why_gone()
+        # Nobody need have asked for this capture, so the administrator opts in by the PATH.
+        if (program := shutil.which("py-spy")) is None:
+            return f"{process.why_silent()}; for its stacks, install py-spy on the daemon's PATH"
         try:
-            data = await pyspy.record(process.pid, process.report.rank, process.progress.steps)
+            recording = replace(
+                recordings.of_dump(await pyspy.dump(program, process.pid)),
+                step_count=process.progress.steps,
+                rank=process.report.rank,
+                world_size=process.report.world_size,
+            )
             if not self._node.sample_process(process):  # Its pid may be somebody else's by now.
                 return process.why_gone()
-            await self._storage.change(lambda store: store.write(delivery.capture_id, name, data))
+            await self._write(delivery.capture_id, name, stored.encode(recording))
         except UnderrunError as error:
             return f"{process.why_silent()}; {error}"
         delivery.files["recording"] = name
@@ -176,8 +211,11 @@ class Captures:
         except UnderrunError as error:
             kept = f"`underrun export {capture.id} DIR` gives the evidence"
             raise UnderrunError(f"The analysis failed ({kept}): {error}") from error
-        await self._storage.change(lambda store: store.write(capture.id, ANALYSIS_FILE, analysis))
+        await self._write(capture.id, ANALYSIS_FILE, analysis)
         return msgspec.json.decode(verdict, type=Verdict)
+
+    async def _write(self, capture_id: str, name: str, data: bytes) -> None:
+        await self._storage.change(lambda store: store.write(capture_id, name, data))
 
     async def _in_child(self, task: str, capture: Capture) -> bytes:
         directory = await self._storage.do(lambda store: store.directory(capture.id))
@@ -201,6 +239,13 @@ class Captures:
             log.warning("Capture %s failed: %s", capture.id, printable(capture.reason))
         for listener in self.listeners:
             listener(capture)
+
+
+def _begin(local: LocalJob | None, plan: CapturePlan, processes: list[AgentProcess]) -> Capture:
+    job, pids = whole_job([p.job for p in processes]), tuple(p.pid for p in processes)
+    capture = new_capture(local, plan.trigger, plan.reason, job, pids)
+    log.info(printable(f"Capture {capture.id} of job {job.id} ({plan.trigger}): {plan.reason}"))
+    return capture
 
 
 def new_capture(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from underrun import __version__
 from underrun.errors import UnderrunError
+from underrun.monitor import outside, trials
 from underrun.monitor.capture_request import CapturePlan
 from underrun.monitor.core import Monitor
 from underrun.monitor.node import only_processes
@@ -22,6 +23,7 @@ from underrun.text import printable
 CAPTURES_PER_MINUTE = 30
 """That may be asked for over HTTP, and on the socket by each owner but an administrator."""
 _MOST_NAMED = 10
+_LONGEST_WORD = 32
 
 
 class Control:
@@ -76,15 +78,42 @@ class Control:
             await self._monitor.captures.wait(busy[0])
 
     async def take_captures(self, target: Target, options: CaptureOptions) -> list[Capture]:
-        """One for each job that matches."""
+        """One for each job that matches, or for each of its trials."""
         if not (chosen := self.select(target)):
-            raise UnderrunError(self.why_no_match(target))
+            if target.pid is None or target != Target(target.pid):
+                raise UnderrunError(self.why_no_match(target))
+            return await self._sample(target.pid, options)
         idle = [(local, processes) for local, processes in chosen if not local.capturing]
-        _, own = chosen[0]
-        name = "an administrator" if self._asker.administrator else own[0].job.user or self._owner
-        plan = CapturePlan("manual", f"asked for by {name}", options)
-        started = [self._monitor.captures.start(job, plan, some) for job, some in idle or chosen]
+        plan, started = self._plan(chosen[0][1][0], options), []
+        for local, processes in idle or chosen:
+            working = trials.at_work(processes, trials.Identity.of)
+            started += self._monitor.captures.start_each(local, plan, working)
         return await asyncio.gather(*map(self._monitor.captures.wait, started))
+
+    async def _sample(self, pid: int, options: CaptureOptions) -> list[Capture]:
+        """Of a process with no agent. A refusal says nothing of another user's process."""
+        monitor, owner = self._monitor, self._asker.owner
+        refusal = self.why_no_match(Target(pid))
+        if pid == 1 or not outside.may_read(self._asker, pid):  # Init has everybody below it.
+            raise UnderrunError(refusal)
+        if owner in monitor.sampling_for and not self._asker.administrator:
+            raise UnderrunError("A process of yours is being sampled. Try again when that ends.")
+        self._storage.thread.refuse_if_hung()
+        monitor.sampling_for.add(owner)
+        try:
+            observer = outside.Observer(monitor.node, monitor.resolver, self._asker)
+            found = await observer.observe(pid, options.duration_s or outside.DEFAULT_S)
+        except UnderrunError as error:
+            raise UnderrunError(f"{refusal} Nor can it be sampled: {error}.") from error
+        finally:
+            monitor.sampling_for.discard(owner)
+        plan, jobs = self._plan(found[0].process, options), monitor.registry.jobs
+        started = [monitor.captures.keep(jobs.get(one.process.job.id), plan, one) for one in found]
+        return await asyncio.gather(*map(monitor.captures.wait, started))
+
+    def _plan(self, process: AgentProcess, options: CaptureOptions) -> CapturePlan:
+        name = "an administrator" if self._asker.administrator else process.job.user or self._owner
+        return CapturePlan("manual", f"asked for by {name}", options)
 
     def why_no_match(self, target: Target) -> str:
         visible = (process for _, processes in self.select(Target()) for process in processes)
@@ -134,14 +163,14 @@ class Control:
 def _job_status(local: LocalJob, processes: list[AgentProcess]) -> JobStatus:
     return JobStatus(
         job=whole_job([process.job for process in processes]),
-        processes=tuple(map(_process_status, processes)),
+        processes=tuple(_process_status(p, p.pid in local.stalled) for p in processes),
         triggers=tuple(local.triggers),
         capturing=local.capturing,
         cause=local.run.cause,
     )
 
 
-def _process_status(process: AgentProcess) -> ProcessStatus:
+def _process_status(process: AgentProcess, stalled: bool) -> ProcessStatus:
     progress, report = process.current_progress(), process.report
     return ProcessStatus(
         pid=process.pid,
@@ -158,4 +187,6 @@ def _process_status(process: AgentProcess) -> ProcessStatus:
         samples_per_second=process.watch.samples_per_second,
         torch=process.hello.torch and printable(process.hello.torch),
         problems=report.problems,
+        work=printable(progress.work[:_LONGEST_WORD]),
+        stalled=stalled,
     )  # fmt: skip

@@ -40,6 +40,8 @@ class Monitor:
         self.stopping = asyncio.Event()
         """Set to ask the program around it to leave `lifecycle.running`."""
         self.refusals = 0
+        self.sampling_for: set[str] = set()
+        """The owners for whom py-spy is running."""
         self.cycled_at: float | None = None
         """On the monotonic clock."""
         self.storage = Storage(settings.data_dir, settings.data_dir_timeout_s)

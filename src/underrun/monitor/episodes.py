@@ -3,8 +3,10 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain, count
 
+from underrun.monitor import trials
 from underrun.monitor.capture_request import CapturePlan
 from underrun.monitor.captures import Captures
 from underrun.monitor.causes import Causes
@@ -23,9 +25,11 @@ log = logging.getLogger(__name__)
 LEDGER_FILE = "ledger.json"
 URGENCY = {"off": 0, "waiting": 1, "ok": 2, "pending": 3, "firing": 4}
 
+Trial = Sequence[AgentProcess]
+
 
 class Episodes:
-    """Groups a job's firings into episodes, and captures each within cooldown and budget."""
+    """Groups each trial's firings into episodes, and captures those within cooldown and budget."""
 
     def __init__(
         self, settings: Callable[[], Settings], captures: Captures, causes: Causes, storage: Storage
@@ -43,77 +47,102 @@ class Episodes:
     def review(self, local: LocalJob) -> None:
         rules, now = self._settings().triggers, self._now()
         stalled_s = _stalled_s(local.processes)
-        by_process = [p.watch.judge(rules, stalled_s[p], p.silent_s) for p in local.processes]
-        outcomes: dict[str, str] = {}
-        local.triggers = []
-        for trigger in TRIGGERS:
-            worst = max((each[trigger] for each in by_process), key=lambda one: URGENCY[one.state])
-            group, reason = cooldown_group(trigger), worst.reason
-            if worst.state == "firing":
-                self._join_episode(local, trigger, worst)
-                if group not in outcomes:
-                    outcomes[group] = self._capture_episode(local, trigger, worst)
-                reason += f"; {outcomes[group]}"
-            if worst.state in ("pending", "firing") and group in local.episodes:
-                local.episodes[group].seen_at = now
-            local.triggers.append(TriggerState(trigger, worst.state, reason))
+        judged = {p: p.watch.judge(rules, stalled_s[p], p.silent_s) for p in local.processes}
+        local.stalled = {p.pid for p, each in judged.items() if each["hang"].state == "firing"}
+        numbers = local.trial_numbers
+        local.trial_numbers = {p.pid: numbers[p.pid] for p in local.processes if p.pid in numbers}
+        states = [
+            self._review_trial(local, trial, [judged[process] for process in trial])
+            for trial in trials.split(local.processes, trials.Identity.of)
+        ]
+        local.triggers = [max(each, key=_urgency) for each in zip(*states, strict=True)]
+        was_slow = any(map(_is_of_speed, local.episodes))
         for group, episode in list(local.episodes.items()):
             if now - episode.seen_at > episode.ends_after_s and not local.capturing:
                 log.info("Job %s is well again (%s)", local.job.id, group)
                 del local.episodes[group]
-                if group == SPEED:
-                    self._causes.end_of_slowness(local)
+        if was_slow and not any(map(_is_of_speed, local.episodes)):
+            self._causes.end_of_slowness(local)
         longest_s = max((s for p, s in stalled_s.items() if p.progress.steps), default=None)
-        cooling_down = self._ledger.cooldown_left_s(local.job, SPEED, now, rules) > 0
+        groups = (_numbered(SPEED, number) for number in {0, *local.trial_numbers.values()})
+        cooling_down = any(
+            self._ledger.cooldown_left_s(local.job, g, now, rules) > 0 for g in groups
+        )
         self._causes.review(local, longest_s, cooling_down)
 
-    def why_blocked(self, local: LocalJob, trigger: Trigger) -> str | None:
-        """Why the job may not be captured unasked now."""
+    def why_blocked(self, local: LocalJob, trigger: Trigger, trial: Trial = ()) -> str | None:
+        """Why the job, or one `trial` of it, may not be captured unasked now."""
         if local.capturing:
             return f"capture {local.capturing} is under way"
         if hang := self._storage.thread.hang:
             return f"the store hangs ({hang})"
         if not self._storage.is_open:
             return "the store is still opening"
-        group, rules = self._group(local, trigger), self._settings().triggers
+        group, rules = self._group(local, trigger, trial), self._settings().triggers
         return self._ledger.why_blocked(local.job, group, self._now(), rules)
 
-    def capture(self, local: LocalJob, plan: CapturePlan) -> str:
+    def capture(self, local: LocalJob, plan: CapturePlan, trial: Trial = ()) -> str:
         """Starts a capture that spends cooldown and budget. Ask `why_blocked` first."""
-        capture_id = self._captures.start(local, plan)
-        group, rules = self._group(local, plan.trigger), self._settings().triggers
+        capture_id = self._captures.start(local, plan, trial)
+        group, rules = self._group(local, plan.trigger, trial), self._settings().triggers
         entry = self._ledger.reserve(local.job, group, self._now(), rules)
         self._under_way[capture_id] = entry, local
         return capture_id
 
-    def _group(self, local: LocalJob, trigger: Trigger) -> str:
-        """Whose cooldown applies. An alert may have any name, so the job's state decides."""
-        stalled_s = max(_stalled_s(local.processes).values(), default=0.0)
-        hangs = trigger == "alert" and stalled_s >= self._settings().triggers.hang.for_s
-        return cooldown_group("hang" if hangs else trigger)
+    def _review_trial(
+        self, local: LocalJob, trial: Trial, by_process: list[dict[Trigger, Judgement]]
+    ) -> list[TriggerState]:
+        outcomes: dict[str, str] = {}
+        states = []
+        for trigger in TRIGGERS:
+            worst = max((each[trigger] for each in by_process), key=_urgency)
+            reason = worst.reason
+            if worst.state == "firing":
+                _give_number(local, trial)
+                group = self._group(local, trigger, trial)
+                self._join_episode(local, trial, trigger, worst)
+                if group not in outcomes:
+                    outcomes[group] = self._capture_episode(local, trial, trigger, worst)
+                reason += f"; {outcomes[group]}"
+            episode = local.episodes.get(self._group(local, trigger, trial))
+            if episode and worst.state in ("pending", "firing"):
+                episode.seen_at = self._now()
+            states.append(TriggerState(trigger, worst.state, reason))
+        return states
 
-    def _join_episode(self, local: LocalJob, trigger: Trigger, judgement: Judgement) -> None:
+    def _group(self, local: LocalJob, trigger: Trigger, trial: Trial) -> str:
+        """Whose cooldown applies. An alert may have any name, so the job's state decides."""
+        if trigger == "alert":
+            stalled_s = max(_stalled_s(local.processes).values(), default=0.0)
+            trigger = "hang" if stalled_s >= self._settings().triggers.hang.for_s else trigger
+        return _numbered(cooldown_group(trigger), _number(local, trial) if trial else 0)
+
+    def _join_episode(
+        self, local: LocalJob, trial: Trial, trigger: Trigger, judgement: Judgement
+    ) -> None:
         """Adds a firing to its group's episode, or begins a new episode with it."""
         rule, now = self._settings().triggers.by_name()[trigger], self._now()
-        earlier = local.episodes.get(rule.cooldown_group)
+        earlier = local.episodes.get(group := self._group(local, trigger, trial))
         if earlier and earlier.add_trigger(trigger, now, judgement.context.window_s or 0.0):
             return
         self.firings[trigger] += 1
-        blocked = self.why_blocked(local, trigger)
+        blocked = self.why_blocked(local, trigger, trial)
         outcome = f" It is not captured now: {blocked}." if blocked else ""
         log.info("Job %s fires %s: %s.%s", local.job.id, trigger, judgement.reason, outcome)
         fired = earlier.triggers if earlier else {trigger}
-        local.episodes[rule.cooldown_group] = Episode(
+        local.episodes[group] = Episode(
             fired, began_at=now, seen_at=now, ends_after_s=0 if rule.ends_at_once else rule.for_s
         )
 
-    def _capture_episode(self, local: LocalJob, trigger: Trigger, judgement: Judgement) -> str:
+    def _capture_episode(
+        self, local: LocalJob, trial: Trial, trigger: Trigger, judgement: Judgement
+    ) -> str:
         """Captures the episode if it may, and says what became of it."""
-        episode = local.episodes[cooldown_group(trigger)]
-        if blocked := episode.why_blocked(self._now()) or self.why_blocked(local, trigger):
+        episode = local.episodes[self._group(local, trigger, trial)]
+        if blocked := episode.why_blocked(self._now()) or self.why_blocked(local, trigger, trial):
             return blocked
         plan = CapturePlan(trigger, judgement.reason, context=judgement.context)
-        episode.capture_id = self.capture(local, plan)
+        episode.capture_id = self.capture(local, plan, trial)
         return f"capturing it as {episode.capture_id}"
 
     def _on_capture(self, capture: Capture) -> None:
@@ -128,7 +157,8 @@ class Episodes:
             return
         if cause == "healthy" and (rule := TRIGGERS.get(capture.trigger)) and rule.uses_baseline:
             for process in local.processes:
-                process.watch.reset_baselines()
+                if process.pid in capture.pids:
+                    process.watch.reset_baselines()
         self._storage.save_state(LEDGER_FILE, self._ledger.entries)
 
     def _restore(self, entries: list[LedgerEntry]) -> None:
@@ -138,11 +168,34 @@ class Episodes:
         return self._epoch + time.monotonic()
 
 
+def _urgency(one: Judgement | TriggerState) -> int:
+    return URGENCY[one.state]
+
+
+def _number(local: LocalJob, trial: Trial) -> int:
+    """Its own, or else the lowest that is free."""
+    numbers = local.trial_numbers
+    free = (number for number in count() if number not in numbers.values())
+    return next(chain((numbers[p.pid] for p in trial if p.pid in numbers), free))
+
+
+def _give_number(local: LocalJob, trial: Trial) -> None:
+    local.trial_numbers |= dict.fromkeys((p.pid for p in trial), _number(local, trial))
+
+
+def _numbered(group: str, number: int) -> str:
+    """The first trial's cooldown is the job's own."""
+    return f"{group} {number}" if number else group
+
+
+def _is_of_speed(group: str) -> bool:
+    return group.partition(" ")[0] == SPEED
+
+
 def _stalled_s(processes: list[AgentProcess]) -> dict[AgentProcess, float]:
     """Ranks wait for each other, so none of them hangs while one validates or saves."""
-    groups = {p: p.rendezvous if p.is_distributed else p.pid for p in processes}
-    least: dict[object, float] = {}
-    for process, group in groups.items():
-        if (stalled_s := process.current_progress().stalled_s) is not None:
-            least[group] = min(stalled_s, least.get(group, stalled_s))
-    return {process: least.get(group, 0.0) for process, group in groups.items()}
+    found: dict[AgentProcess, float] = {}
+    for trial in trials.split(processes, trials.Identity.of):
+        stalls = (process.current_progress().stalled_s for process in trial)
+        found |= dict.fromkeys(trial, min((s for s in stalls if s is not None), default=0.0))
+    return found

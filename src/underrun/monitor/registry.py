@@ -27,9 +27,14 @@ class LocalJob:
     """When NVML last answered."""
     processes: list[AgentProcess] = field(default_factory=list)
     episodes: dict[str, Episode] = field(default_factory=dict)
-    """By cooldown group."""
+    """By cooldown group. Each further trial has groups of its own."""
+    trial_numbers: dict[int, int] = field(default_factory=dict)
+    """By pid, from a trial's first firing on. One that has ended leaves its number to the next."""
     triggers: list[TriggerState] = field(default_factory=list)
+    stalled: set[int] = field(default_factory=set)
+    """The pids for which `hang` fires."""
     capturing: str | None = None
+    """One of the captures that are under way."""
 
     @property
     def job(self) -> Job:

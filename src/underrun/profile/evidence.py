@@ -1,7 +1,10 @@
-"""Makes one capture of a whole run: each process's history at its exit, and its latest trace."""
+"""Makes a capture of each trial of a run: each process's last history, and its latest trace."""
 
 import contextlib
+import re
 import time
+from collections.abc import Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +12,10 @@ from msgspec.structs import replace
 
 from underrun import stored
 from underrun.errors import UnderrunError
+from underrun.monitor import trials
 from underrun.monitor.captures import new_capture
 from underrun.monitor.core import Monitor
+from underrun.monitor.outside import Observed
 from underrun.profile.watcher import Watcher, is_news
 from underrun.records.captures import CONTEXT_FILE, Capture, CapturedProcess
 from underrun.records.jobs import Job, whole_job
@@ -19,16 +24,23 @@ from underrun.store.layout import Layout
 
 WINDOW_S = 600.0
 """The verdict covers the steps of this long before the end."""
-MAX_OTHERS = 8
+MAX_TRIALS = 64
+MAX_PASSED_FAULTS = 8
 EXITS = "exits"
 """The directory in which agents leave their histories."""
+_LAUNCHING = re.compile(
+    r"/(subprocess|multiprocessing/(process|pool|spawn)|concurrent/futures/_base)\.py"
+    r"|/torch/distributed/(elastic|launcher)/"
+)
 
 
 class Evidence(NamedTuple):
     """A capture, and its files by name."""
 
     capture: Capture
-    files: dict[str, Path | bytes]
+    files: Mapping[str, Path | bytes]
+    span_s: float | None = None
+    """How long a trial was seen to run. `None` for a fault that a trigger found."""
 
 
 class _Part(NamedTuple):
@@ -37,24 +49,48 @@ class _Part(NamedTuple):
     process: CapturedProcess
     recording: Recording
     files: dict[str, Path]
+    identity: trials.Identity
 
 
 def gather(monitor: Monitor, watcher: Watcher, ending: str, failed: bool) -> list[Evidence]:
-    """The capture to show first, then those of processes beside it and of faults that passed."""
+    """The capture to show first, then those of trials beside it and of faults that passed."""
     layout = Layout(monitor.settings.data_dir)
     parts = _parts(watcher, layout, monitor.settings.data_dir / EXITS)
-    if not parts and watcher.have_stepped:
+    if watcher.have_stepped and not any(part.identity.steps for part in parts):
         raise UnderrunError("the job ended before it could be captured. Let it run for longer.")
+    parts = [part for part in parts if not _is_a_launcher(part)] or parts
     # A launcher that restarts its ranks gives several processes for each.
-    ranks = {p.recording.rank: p for p in parts if (p.recording.world_size or 1) > 1}
-    groups = [[part] for part in parts if (part.recording.world_size or 1) == 1]
-    groups += [[ranks[rank] for rank in sorted(ranks, key=lambda r: r or 0)]] if ranks else []
-    groups.sort(key=lambda group: (len(group), group[0].recording.step_count), reverse=True)
-    runs = [_of_run(monitor, watcher, group, ending) for group in groups[:MAX_OTHERS]]
+    groups = [
+        sorted({p.identity.rank: p for p in trial}.values(), key=lambda p: p.identity.rank or 0)
+        for trial in trials.at_work(parts, lambda part: part.identity)
+    ]
+    groups.sort(key=lambda group: (len(group), _span_s(group)), reverse=True)
+    runs = [_of_run(monitor, watcher, group, ending) for group in groups[:MAX_TRIALS]]
     news = [_as_stored(capture, layout) for capture in watcher.captures if is_news(capture)]
     if failed and watcher.is_stalled() and news and news[-1].capture.trigger == "hang":
         runs.insert(0, news.pop())
-    return runs + news[-MAX_OTHERS:]
+    return runs + news[-MAX_PASSED_FAULTS:]
+
+
+def of_observed(observed: Observed, reason: str) -> Evidence:
+    capture = new_capture(None, "manual", reason, observed.process.job, (observed.record.pid,))
+    return Evidence(replace(capture, processes=(observed.record,)), observed.files, span_s=0.0)
+
+
+def _is_a_launcher(part: _Part) -> bool:
+    """It made no step, and most of its time went to waiting for other processes."""
+    recording = part.recording
+    if recording.step_count or part.identity.has_peers:
+        return False
+    # A child has such frames too, but only outside of the user's own.
+    frames = ((recording.frames[i] for i in stack) for stack in recording.stacks)
+    inner = (takewhile(lambda frame: frame.library, stack) for stack in frames)
+    waits = [any(_LAUNCHING.search(frame.file) for frame in stack) for stack in inner]
+    return 2 * sum(waits[sample.stack] for sample in recording.samples) > len(recording.samples)
+
+
+def _span_s(parts: list[_Part]) -> float:
+    return max(sum(sample.weight_s for sample in part.recording.samples) for part in parts)
 
 
 def _parts(watcher: Watcher, layout: Layout, exits: Path) -> list[_Part]:
@@ -74,13 +110,19 @@ def _parts(watcher: Watcher, layout: Layout, exits: Path) -> list[_Part]:
         with contextlib.suppress(UnderrunError, KeyError):  # It was killed as it wrote.
             recording = stored.decode(own["recording"].name, own["recording"], Recording)
             known = watcher.processes.get(pid)
+            identity = trials.Identity(
+                recording.rank,
+                recording.world_size,
+                recording.step_count,
+                rendezvous=known and known.rendezvous,
+            )
             process = replace(
                 traced.get(pid, CapturedProcess(pid)),
-                rank=recording.rank,
+                rank=identity.rank_in_group,
                 gpus=known.gpus if known else (),
                 files={kind: path.name for kind, path in own.items()},
             )
-            parts.append(_Part(process, recording, own))
+            parts.append(_Part(process, recording, own, identity))
     return sorted(parts, key=lambda part: part.recording.taken_at)
 
 
@@ -96,7 +138,7 @@ def _of_run(monitor: Monitor, watcher: Watcher, parts: list[_Part], ending: str)
     context = monitor.node.context(seen, NodeContext(window_s=WINDOW_S))
     files: dict[str, Path | bytes] = {CONTEXT_FILE: stored.encode(context)}
     files |= {path.name: path for part in parts for path in part.files.values()}
-    return Evidence(capture, files)
+    return Evidence(capture, files, _span_s(parts))
 
 
 def _as_stored(capture: Capture, layout: Layout) -> Evidence:

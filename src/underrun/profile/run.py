@@ -1,23 +1,29 @@
-"""Watches a job from its start to its end."""
+"""Watches a job from its start to its end, or for a while a process that runs already."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import os
 import secrets
+import signal
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from underrun import bootstrap, protocol
+from underrun.errors import UnderrunError
 from underrun.monitor.core import Monitor
 from underrun.monitor.lifecycle import running
+from underrun.monitor.outside import Observed, Observer
 from underrun.profile import evidence, job
 from underrun.profile.watcher import Watcher, settings
 from underrun.text import duration
 
 POLL_S = 0.1
 LAST_CAPTURE_S = 30.0
+LAST_SAMPLING_S = 3.0
+"""By py-spy, of a job that --for is about to end and in which no agent has been heard."""
 
 
 async def watch(
@@ -38,7 +44,12 @@ async def watch(
         while child.poll() is None and time.monotonic() - began < (limit_s or math.inf):
             watcher.check()
             await asyncio.sleep(POLL_S)
-        if child.returncode is None:
+        observed: list[Observed] = []
+        if child.returncode is None and not watcher.processes:
+            with contextlib.suppress(UnderrunError):
+                observer = Observer(monitor.node, monitor.resolver)
+                observed = await observer.observe(child.pid, LAST_SAMPLING_S)
+        elif child.returncode is None:
             watcher.capture()  # SIGTERM leaves most jobs no time to hand over their history.
             await watcher.finish_captures(LAST_CAPTURE_S)
         if stopped := child.poll() is None:
@@ -46,7 +57,31 @@ async def watch(
         status = child.wait()
         ending = f"{_ending(status, stopped)} after {duration(time.monotonic() - began)}"
         await watcher.finish_captures()
-    return 0 if stopped else status, lambda: evidence.gather(monitor, watcher, ending, status != 0)
+
+    def gather() -> list[evidence.Evidence]:
+        sampled = [evidence.of_observed(one, f"underrun profile. {ending}") for one in observed]
+        return sampled or evidence.gather(monitor, watcher, ending, status != 0)
+
+    return 0 if stopped else status, gather
+
+
+async def sample(
+    pid: int, scratch: Path, for_s: float, say: Callable[[str], None]
+) -> list[evidence.Evidence]:
+    """Leaves the process running. An interrupt ends the sampling, and the verdict still comes."""
+    logging.disable()
+    interrupts: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: interrupts.append(number))
+    async with running(Monitor(settings(scratch))) as monitor:
+        say(f"Sampling process {pid} for {duration(for_s)}.")
+        try:
+            observer = Observer(monitor.node, monitor.resolver)
+            observed = await observer.observe(pid, for_s, lambda: bool(interrupts))
+        except UnderrunError as error:
+            raise UnderrunError(f"Process {pid} cannot be sampled: {error}.") from error
+    return [evidence.of_observed(one, f"underrun profile --pid {pid}") for one in observed]
 
 
 def _ending(status: int, stopped: bool) -> str:

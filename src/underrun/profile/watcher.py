@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 
 from underrun.errors import UnderrunError
+from underrun.monitor import trials
 from underrun.monitor.capture_request import CapturePlan
 from underrun.monitor.core import Monitor
 from underrun.monitor.process import AgentProcess
@@ -20,6 +22,8 @@ FIRST_TRACE_S = 0.5
 GROWTH = 4
 LONGEST_GAP_S = 30 * 60.0
 """Nobody knows when the job will end, so the gaps between traces grow from the first to this."""
+STEPLESS_S = 10.0
+"""A job that has made no step by then is captured too, in case it is killed."""
 WARMUP_S = HANG_S = 30.0
 """Shorter than a daemon's, since somebody is waiting."""
 FINISH_S = 2.0
@@ -31,7 +35,7 @@ def settings(directory: Path) -> Settings:
 
 
 class Watcher:
-    """`say` is told when training is first seen, and of each fault that a trigger finds."""
+    """`say` is told when steps are first seen, and of each fault that a trigger finds."""
 
     def __init__(self, monitor: Monitor, say: Callable[[str], None]) -> None:
         self.processes: dict[int, AgentProcess] = {}
@@ -40,30 +44,37 @@ class Watcher:
         """Oldest first. One whose analysis failed still has its evidence."""
         self._monitor, self._say = monitor, say
         self.have_stepped: set[int] = set()
-        self._gap_s = FIRST_TRACE_S
-        self._trace_at = 0.0
+        self._gap_s = STEPLESS_S
+        self._trace_at = time.monotonic() + STEPLESS_S
         monitor.captures.listeners.append(self._on_capture)
 
     def check(self) -> None:
         """Call several times a second."""
-        now, registry = time.monotonic(), self._monitor.registry
-        self.processes |= registry.processes
-        training = {pid for pid, process in registry.processes.items() if process.progress.steps}
-        if training - self.have_stepped:
+        now, processes = time.monotonic(), self._monitor.registry.processes
+        self.processes |= processes
+        stepping = {pid for pid, process in processes.items() if process.progress.steps}
+        if stepping - self.have_stepped:
             if not self.have_stepped:
-                self._say("The job has begun to train. Its verdict follows when it ends.")
-            self.have_stepped |= training
+                trains = any(processes[pid].progress.work == "training" for pid in stepping)
+                work = "train" if trains else "run a model"
+                self._say(f"The job has begun to {work}. Its verdict follows when it ends.")
+            self.have_stepped |= stepping
             self._gap_s, self._trace_at = FIRST_TRACE_S, now + FIRST_TRACE_S
-        if training and now >= self._trace_at:
+        wanted = stepping if self.have_stepped else processes
+        if wanted and now >= self._trace_at and self.capture():
             self._gap_s = min(self._gap_s * GROWTH, LONGEST_GAP_S)
             self._trace_at = now + self._gap_s
-            self.capture()
 
-    def capture(self) -> None:
-        for local in self._monitor.registry.jobs.values():
-            if local.processes and not local.capturing:
-                with contextlib.suppress(UnderrunError):  # The next one tries the disk again.
-                    self._monitor.captures.start(local, CapturePlan("manual", "underrun profile"))
+    def capture(self) -> bool:
+        """One capture serves all of a job's trials. Returns False if none was free for it."""
+        jobs = self._monitor.registry.jobs.values()
+        free = [local for local in jobs if local.processes and not local.capturing]
+        for local in free:
+            working = chain(*trials.at_work(local.processes, trials.Identity.of))
+            plan = CapturePlan("manual", "underrun profile")
+            with contextlib.suppress(UnderrunError):  # The next one tries the disk again.
+                self._monitor.captures.start(local, plan, list(working))
+        return bool(free)
 
     async def finish_captures(self, timeout_s: float = FINISH_S) -> None:
         if under_way := self._monitor.captures.under_way.values():

@@ -31,6 +31,8 @@ class Verdict(Record, frozen=True, omit_defaults=True):
     """Best first. This and what follows are absent from a verdict that an older release made."""
     max_speedup: float | None = None
     """How many times faster the job would run if the cause vanished: an upper bound."""
+    phase: str | None = None
+    """Where most of the loss falls: `training`, `evaluation` or `inference`."""
     variant: str | None = None
     measurements: Measurements = {}
 

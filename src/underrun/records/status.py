@@ -30,6 +30,10 @@ class ProcessStatus(Record, frozen=True):
     samples_per_second: float | None
     torch: str | None
     problems: tuple[str, ...]
+    work: str = "training"
+    """Or `inference`. The `state` of either is `training` once it has made a step."""
+    stalled: bool = False
+    """The `hang` trigger fires for it."""
 
 
 class JobStatus(Record, frozen=True):

@@ -90,6 +90,11 @@ def max_speedup(analysis: Analysis | None, verdict: Verdict) -> float | None:
     return gains.max_speedup(analysis, verdict.cause, verdict.rank)
 
 
+def phase(verdict: Verdict) -> str | None:
+    """Training goes without saying."""
+    return None if verdict.phase == "training" else verdict.phase
+
+
 def main_loss(breakdown_us: Mapping[Part, float]) -> Share | None:
     return next((share for share in shares(breakdown_us) if share.name != "compute"), None)
 

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 
 from underrun.records.samples import GpuSample
-from underrun.records.status import JobStatus, Status
+from underrun.records.status import JobStatus, ProcessStatus, Status
 from underrun.report.terminal import literal
 from underrun.report.wording import or_dash
 from underrun.text import counted, duration, size
@@ -67,7 +67,7 @@ def _job(job: JobStatus, status: Status) -> Iterator[RenderableType]:
             str(process.pid),
             or_dash(process.rank, str),
             ",".join(indices.get(uuid, "?") for uuid in process.gpus) or "-",
-            process.state,
+            _state(process, job),
             f"{process.steps:,}",
             *(or_dash(process.step_quantiles_s.get(q), duration) for q in ("p50", "p90", "p99")),
             or_dash(process.samples_per_second, "{:,.1f}".format),
@@ -82,6 +82,13 @@ def _job(job: JobStatus, status: Status) -> Iterator[RenderableType]:
         coloured = literal(state.state, _COLOURS.get(state.state, "dim"))
         triggers.add_row(literal(state.trigger), coloured, literal(state.reason))
     yield triggers
+
+
+def _state(process: ProcessStatus, job: JobStatus) -> str:
+    if process.stalled and process.state != "silent":
+        return "idle" if job.cause == "idle" else "hung"
+    serves = process.state == "training" and process.work != "training"
+    return "inference" if serves else process.state
 
 
 def _table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> Table:

@@ -80,6 +80,7 @@ def print_verdict(verdict: Verdict, console: Console, analysis: Analysis | None 
     fields = [
         ("Fix" if about(verdict.cause).is_fault else "Next", verdict.advice),
         ("Where", ", ".join(filter(None, (rank, verdict.node, verdict.location)))),
+        ("During", digest.phase(verdict)),
         ("Gain", f"at most {wording.speedup(gain)} as fast, for the whole job" if gain else ""),
     ]
     if known := [(label, value) for label, value in fields if value]:

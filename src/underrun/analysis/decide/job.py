@@ -37,6 +37,23 @@ def decide(
     return dataclasses.replace(decision, main=main, remarks=tuple(_remarks(decision, ranks)))
 
 
+def are_side_by_side(processes: Sequence[TraceAnalysis]) -> bool:
+    """They make steps in no process group, as the trials of a sweep do. Bare traces cannot say."""
+    return (
+        all(process.history and (process.world_size or 1) == 1 for process in processes)
+        and any(process.history and process.history.step_count for process in processes)
+        and len(processes) > 1
+    )
+
+
+def worst_trial(trials: Sequence[TraceAnalysis]) -> TraceAnalysis:
+    def concern(trial: TraceAnalysis) -> tuple[bool, bool, bool, float]:
+        cause, works = trial.verdict.cause, bool(trial.history and trial.history.step_count)
+        return works, cause == "hang", about(cause).is_fault, trial.verdict.max_speedup or 1.0
+
+    return max(trials, key=concern)
+
+
 def account(rank: TraceAnalysis, late: Straggler | None) -> dict[Part, float]:
     """A rank's breakdown, with its wait for the straggler told apart from communication."""
     parts = dict(rank.breakdown_us)
@@ -67,9 +84,7 @@ def _most_common(ranks: Sequence[TraceAnalysis], steadily_late_us: float) -> Job
         return None
     counts = Counter(rank.verdict.cause for rank in decided)
     cause = max(counts, key=lambda cause: (about(cause).is_fault, counts[cause]))
-    # Processes that do not keep in step are judged each by itself.
-    in_step = not about(cause).is_fault or any((rank.world_size or 1) > 1 for rank in ranks)
-    if in_step and 2 * counts[cause] <= len(ranks) and any(rank.step_count for rank in ranks):
+    if 2 * counts[cause] <= len(ranks) and any(rank.step_count for rank in ranks):
         return None
     if steadily_late_us > median_low(_lost_us(rank, cause) for rank in ranks):
         return None
