@@ -52,7 +52,7 @@ def profile(pid, folder, seconds=4, env=None):
 
 def blames(capture, cause, comment):
     verdict = capture["verdict"]
-    return verdict["cause"] == cause and verdict["location"].startswith(line_of(comment))
+    return verdict["cause"] == cause and verdict.get("location", "").startswith(line_of(comment))
 
 
 def test_a_running_process_gets_its_verdict_and_runs_on(start, tmp_path):

@@ -59,12 +59,11 @@ def trial(is_slow, seconds):
     def after_step():
         if is_slow:
             report()
-        else:
-            torch.nn.functional.linear(torch.ones(300, 300), torch.ones(300, 300))
         if time.monotonic() > ends_at:
             loop.flags.add("stop")
 
-    train(after_step)
+    wide = torch.nn.Sequential(torch.nn.Linear(16, 1000), torch.nn.Linear(1000, 1000))
+    train(after_step, network=loop.model if is_slow else wide)
 
 
 def sweep(seconds="600", slow="01"):

@@ -20,7 +20,6 @@ from underrun.monitor.outside import DEFAULT_S
 from underrun.profile import job, run
 from underrun.profile.evidence import Evidence
 from underrun.records.captures import ANALYSIS_FILE, RECORD_FILE, Capture
-from underrun.records.causes import about
 from underrun.settings import values
 from underrun.text import printable
 
@@ -159,11 +158,11 @@ def _conclude(found: list[Evidence], scratch: Path, folder: Path) -> list[Captur
 
 
 def _foremost(judged: list[Evidence]) -> Evidence:
-    """Of trials that ran about as long, one with a fault matters more than a healthy one."""
+    """Of trials that ran about as long, the one that has most to gain."""
     if (span_s := judged[0].span_s) is None:
         return judged[0]
     alike = (one for one in judged if one.span_s is not None and one.span_s >= span_s / 2)
-    return max(alike, key=lambda one: about(one.capture.outcome[0]).is_fault)
+    return max(alike, key=lambda one: one.capture.verdict.concern if one.capture.verdict else ())
 
 
 def _judge(evidence: Evidence, scratch: Path) -> Capture:

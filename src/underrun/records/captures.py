@@ -36,6 +36,11 @@ class Verdict(Record, frozen=True, omit_defaults=True):
     variant: str | None = None
     measurements: Measurements = {}
 
+    @property
+    def concern(self) -> tuple[bool, bool, float]:
+        """Sorts last the verdict that most needs attention."""
+        return self.cause == "hang", about(self.cause).is_fault, self.max_speedup or 1.0
+
 
 class CapturedProcess(Record, frozen=True):
     """What one process gave to a capture."""

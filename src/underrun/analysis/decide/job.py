@@ -47,11 +47,8 @@ def are_side_by_side(processes: Sequence[TraceAnalysis]) -> bool:
 
 
 def worst_trial(trials: Sequence[TraceAnalysis]) -> TraceAnalysis:
-    def concern(trial: TraceAnalysis) -> tuple[bool, bool, bool, float]:
-        cause, works = trial.verdict.cause, bool(trial.history and trial.history.step_count)
-        return works, cause == "hang", about(cause).is_fault, trial.verdict.max_speedup or 1.0
-
-    return max(trials, key=concern)
+    """One that has made no step may only have launched the others."""
+    return max(trials, key=lambda t: (bool(t.history and t.history.step_count), t.verdict.concern))
 
 
 def account(rank: TraceAnalysis, late: Straggler | None) -> dict[Part, float]:
