@@ -47,7 +47,8 @@ class Episodes:
     def review(self, local: LocalJob) -> None:
         rules, now = self._settings().triggers, self._now()
         stalled_s = _stalled_s(local.processes)
-        judged = {p: p.watch.judge(rules, stalled_s[p], p.silent_s) for p in local.processes}
+        has_steps = any(process.progress.steps for process in local.processes)
+        judged = {p: p.watch.judge(rules, s, p.silent_s, has_steps) for p, s in stalled_s.items()}
         local.stalled = {p.pid for p, each in judged.items() if each["hang"].state == "firing"}
         numbers = local.trial_numbers
         local.trial_numbers = {p.pid: numbers[p.pid] for p in local.processes if p.pid in numbers}
