@@ -28,6 +28,7 @@ NOT_PYTHON = (
     "process itself, and for a recent Python upgrade py-spy"
 )
 _THREAD = re.compile(r'(?:Process (\d+) )?Thread (\S+) "(.*)"', re.DOTALL)
+_PROCESS = re.compile(r"process (\d+):")
 
 Stack = tuple[Frame, ...]
 """Innermost first."""
@@ -40,6 +41,8 @@ class ThreadSamples(NamedTuple):
     stacks: list[Stack]
     """Oldest first."""
     owns_gil: bool = False
+    lineage: frozenset[int] = frozenset()
+    """Its process, and those above it as far as the one that was named."""
 
 
 class _Frame(Record, frozen=True):
@@ -120,7 +123,9 @@ async def sample(program: str, pid: int, seconds: int, descendants: bool) -> lis
             # It puts each process above its stacks, as a frame with no file.
             stacks = [tuple(frames[i] for i in s[::-1] if frames[i].file) for s in profile.samples]
             owner, name = int(named[1] or pid), named[3] or "native"
-            found.append(ThreadSamples(owner, named[2], name, stacks))
+            above = (_PROCESS.match(file.shared["frames"][i].name) for i in profile.samples[0])
+            lineage = frozenset(int(process[1]) for process in above if process)
+            found.append(ThreadSamples(owner, named[2], name, stacks, lineage=lineage))
     return _without_agent(found)
 
 

@@ -1,15 +1,19 @@
 """Turns py-spy's stacks into a `Recording`, which has no steps."""
 
+import math
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from underrun.monitor.pyspy import Stack, ThreadSamples
-from underrun.records.recording import Frame, Recording, StackSample, Thread
+from underrun.records.recording import Frame, Loader, Recording, StackSample, Thread, WorkerSample
 
 _LEARNING = re.compile(r"(^|/)torch/(optim/(?!lr_)|autograd/(graph|__init__)\.py)")
 _MODEL = re.compile(r"(^|/)torch/(nn/(modules/|functional)|cuda/graphs)")
+_LOADER = re.compile(r"(^|/)torch(/utils/data|data/stateful_dataloader)/\w*dataloader\.py$")
+_MOST_WORKER_SAMPLES = 16_384
 _LASTING_SHARE = 0.8
 """A thread with fewer of a stretch's samples than this may have ended."""
 
@@ -35,8 +39,14 @@ def of_samples(pid: int, stretches: Sequence[Stretch]) -> Recording:
     threads = [thread for stretch in stretches for thread in stretch.threads]
     training = max(merged(threads, pid), key=_likeness_to_training)
     table = _Table()
-    samples = _samples(stretches, lambda t: (t.pid, t.id) == (pid, training.id), table)
-    latest = next(own for s in stretches[::-1] if (own := merged(s.threads, pid)))
+    samples: list[StackSample] = []
+    in_workers: list[WorkerSample] = []
+    for stretch in stretches:
+        own = list(_samples(stretch, training, table))
+        samples += own
+        in_workers += _worker_samples(stretch, pid, own, table)
+    loaders = _loaders(training, len(in_workers) / len(samples), table)
+    latest = next(filter(None, (merged(stretch.threads, pid) for stretch in stretches[::-1])))
     enough = _LASTING_SHARE * max(len(thread.stacks) for thread in latest)
     others = (t for t in latest if t.id != training.id and len(t.stacks) >= enough)
     named = tuple(
@@ -44,7 +54,15 @@ def of_samples(pid: int, stretches: Sequence[Stretch]) -> Recording:
     )
     now_s = stretches[-1].ended_s
     taken_at = time.time() - (time.monotonic() - now_s)
-    return Recording(taken_at, now_s, *table.contents(), threads=named, samples=samples)
+    return Recording(
+        taken_at,
+        now_s,
+        *table.contents(),
+        threads=named,
+        samples=tuple(samples),
+        loaders=loaders,
+        worker_samples=tuple(in_workers[-_MOST_WORKER_SAMPLES:] if loaders else ()),
+    )
 
 
 def merged(threads: Iterable[ThreadSamples], pid: int) -> list[ThreadSamples]:
@@ -57,9 +75,7 @@ def merged(threads: Iterable[ThreadSamples], pid: int) -> list[ThreadSamples]:
 
 
 def is_worker(threads: Iterable[ThreadSamples]) -> bool:
-    """Of a DataLoader. One that was forked has its parent's frames below its own."""
-    frames = (frame for thread in threads for frame in thread.stacks[-1])
-    return any(frame.function == "_worker_loop" and frame.library for frame in frames)
+    return any(_in_worker_loop(stack) for thread in threads for stack in thread.stacks)
 
 
 def runs_a_model(threads: Iterable[ThreadSamples]) -> bool:
@@ -104,16 +120,41 @@ class _Table:
         return tuple(frames), stacks
 
 
-def _samples(
-    stretches: Sequence[Stretch], wanted: Callable[[ThreadSamples], bool], table: _Table
-) -> tuple[StackSample, ...]:
-    """Each thread's are spread evenly over their stretch."""
+def _samples(stretch: Stretch, training: ThreadSamples, table: _Table) -> Iterator[StackSample]:
+    """They are spread evenly over the stretch."""
+    threads, span_s = merged(stretch.threads, training.pid), stretch.ended_s - stretch.began_s
+    stacks = next((thread.stacks for thread in threads if thread.id == training.id), [])
+    most = max((len(thread.stacks) for thread in threads), default=0)
+    for number, stack in enumerate(stacks, 1):
+        at_s = stretch.began_s + span_s * number / len(stacks)
+        yield StackSample(at_s, span_s / most, table.index(stack), None)
+
+
+def _worker_samples(
+    stretch: Stretch, pid: int, training: Sequence[StackSample], table: _Table
+) -> list[WorkerSample]:
+    """Each gets the time of the training thread's sample that is nearest in order."""
     found = []
-    for began_s, ended_s, threads in stretches:
-        for thread in filter(wanted, threads):
-            most = max(len(t.stacks) for t in threads if t.pid == thread.pid)
-            gap_s, weight_s = (ended_s - began_s) / len(thread.stacks), (ended_s - began_s) / most
-            for number, stack in enumerate(thread.stacks, 1):
-                at_s = began_s + number * gap_s
-                found.append(StackSample(at_s, weight_s, table.index(stack), None))
-    return tuple(sorted(found, key=lambda sample: sample.at_s))
+    for thread in stretch.threads:
+        if training and pid != thread.pid and pid in thread.lineage:
+            for number, stack in enumerate(thread.stacks):
+                if inner := _in_worker_loop(stack):
+                    beside = training[number * len(training) // len(thread.stacks)]
+                    found.append(WorkerSample(beside.at_s, beside.weight_s, table.index(inner), 0))
+    return sorted(found, key=lambda sample: sample.at_s)
+
+
+def _loaders(training: ThreadSamples, workers: float, table: _Table) -> tuple[Loader, ...]:
+    """From outside, all workers seem to be of the loader that the job waits for most."""
+    waits = Counter(s for s in training.stacks if any(_LOADER.search(f.file) for f in s))
+    fetches = sum(n for s, n in waits.items() if any(frame.function == "fetch" for frame in s))
+    if not workers or 2 * fetches >= waits.total():  # The one that it waits for has no workers.
+        return ()
+    stack, count = table.index(max(waits, key=waits.__getitem__)), math.ceil(workers - 0.1) or 1
+    return (Loader("", count, pin_memory=False, stack=stack, batches=0, restarts=0, wait_s=0.0),)
+
+
+def _in_worker_loop(stack: Stack) -> Stack:
+    """Empty outside a DataLoader worker. A forked one has its parent's frames below these."""
+    loops = (n for n, f in enumerate(stack, 1) if f.function == "_worker_loop" and f.library)
+    return stack[: next(loops, 0)]
