@@ -1,7 +1,7 @@
 # The daemon and the gateway. From the checkout: docker build -f deploy/Dockerfile -t underrun .
 FROM python:3.12-slim AS build
 COPY . /src
-RUN python -m venv /opt/underrun && /opt/underrun/bin/pip install --no-cache-dir /src py-spy
+RUN python -m venv /opt/underrun && /opt/underrun/bin/pip install --no-cache-dir /src
 
 FROM python:3.12-slim
 COPY --from=build /opt/underrun /opt/underrun

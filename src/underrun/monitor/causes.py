@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from underrun.monitor import trials
 from underrun.monitor.node import NodeReadings
 from underrun.monitor.registry import LocalJob, Registry
 from underrun.monitor.settings import Settings
@@ -61,7 +62,8 @@ class Causes:
     def take_capture(self, capture: Capture) -> None:
         if not (capture.verdict and (local := self._registry.with_agent(capture.job.id))):
             return
-        pids = {process.pid for process in local.processes}
+        working = trials.at_work(local.processes, trials.Identity.of)
+        pids = {process.pid for trial in working for process in trial}
         # One rank that was picked by hand may only be waiting for another.
         if pids.issubset(capture.pids) or (capture.trigger != "manual" and pids & {*capture.pids}):
             self.take_verdict(local, capture.verdict.cause, is_stall=capture.trigger == "hang")

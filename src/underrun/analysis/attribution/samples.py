@@ -15,6 +15,7 @@ from underrun.analysis.evidence import lines, stacks, workers
 from underrun.analysis.evidence.history import BUSY, LocatedSample, RecordingView, busiest_line
 from underrun.analysis.intervals import Intervals
 from underrun.analysis.rules.base import MAIN_SHARE, found, with_measurements
+from underrun.analysis.rules.input import find_handover
 from underrun.records.causes import Cause
 from underrun.records.findings import Finding
 from underrun.records.recording import Loader
@@ -139,7 +140,7 @@ def _cause(sample: LocatedSample) -> Cause:
     saving = [frame.function for frame in sample.stack if _SAVER.search(frame.file)]
     if saving and "save" in saving[-1]:
         return "checkpoint"
-    return "host" if sample.activity == "outside" else "compute"
+    return "host" if lines.activity(sample) == "outside" else "compute"
 
 
 def _in_busiest_function(samples: Sequence[LocatedSample]) -> list[LocatedSample]:
@@ -159,10 +160,18 @@ def _waits_for_data(
     fetches = sum(any(frame.function == "fetch" for frame in sample.stack) for sample in samples)
     loader = _loader_at(history, usual)
     has_workers = loader.workers > 0 if loader else 2 * fetches < len(samples)
-    return found(
-        "slow_workers" if has_workers else "no_workers",
-        (loader and workers.busiest_line(history, loader)) or busiest_line(samples),
-        dataset=loader and loader.dataset,
+    choosing = workers.in_sampler(samples)
+    if 2 * len(choosing) > len(samples):
+        finding = found("sampler", workers.users_line(choosing), share=len(choosing) / len(samples))
+    elif not has_workers:
+        finding = found("no_workers")
+    elif loader and (handover := find_handover(history, loader, samples)):
+        finding = handover
+    else:
+        finding = found("slow_workers", workers.busiest_line(history, loader) if loader else None)
+    return with_measurements(
+        replace(finding, site=finding.site or busiest_line(samples)),
+        dataset=(loader and loader.dataset) or None,  # py-spy cannot tell its name.
         workers=loader and loader.workers,
     )
 

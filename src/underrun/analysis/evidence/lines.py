@@ -118,7 +118,7 @@ def _shares(samples: Sequence[LocatedSample], *activities: stacks.Activity) -> L
     total_s = sum(sample.weight_s for sample in samples)
     shares: Lines = defaultdict(float)
     for sample in samples:
-        if sample.line and _activity(sample) in activities:
+        if sample.line and activity(sample) in activities:
             shares[sample.line] += sample.weight_s / total_s
     return shares
 
@@ -136,13 +136,13 @@ def _own_shares(samples: Sequence[LocatedSample], *activities: stacks.Activity) 
         if len(shares) > 1 and held[line.file, line.line] == len(distinct):
             files: dict[str, float] = defaultdict(float)
             for sample in samples:
-                if sample.line == line and _activity(sample) in activities:
+                if sample.line == line and activity(sample) in activities:
                     files[sample.stack[0].file] += sample.weight_s / total_s
             shares[line] = max(files.values())
     return shares
 
 
-def _activity(sample: LocatedSample) -> stacks.Activity:
+def activity(sample: LocatedSample) -> stacks.Activity:
     """A loop's body is outside the model, even where the optimizer's step calls it."""
     if sample.activity != "inside":
         return sample.activity

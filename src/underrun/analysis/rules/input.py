@@ -112,7 +112,7 @@ def measure_history(history: RecordingView) -> Finding:
         instants = {sample.at_s for sample in loading}
         if _share([sample for sample in samples if sample.at_s in instants], samples) < _MOST:
             blamed, line = [], None  # It is the processes that take long to start and to end.
-    elif handover := _handover(history, loader, samples):
+    elif handover := find_handover(history, loader, samples):
         finding, blamed, line = handover, [], None
     else:
         finding = _workers_limit(history, loader.workers)
@@ -129,7 +129,7 @@ def _share(part: Sequence[LocatedSample], whole: Sequence[LocatedSample]) -> flo
     return sum(s.weight_s for s in part) / (sum(s.weight_s for s in whole) or 1)
 
 
-def _handover(
+def find_handover(
     history: RecordingView, loader: Loader, waits: Sequence[LocatedSample]
 ) -> Finding | None:
     """The job waits although its workers are mostly done."""
