@@ -139,7 +139,7 @@ def test_dynamo_makes_the_same_graphs_of_every_kind_of_optimizer(daemon):
     assert steps[:2] == ["steps 3", "steps 6"]  # torch's own optimizers are still counted.
 
 
-@pytest.mark.parametrize("scenario", ["exports", "compiles", "recurses"])
+@pytest.mark.parametrize("scenario", ["exports", "compiles", "recurses", "pickles"])
 def test_counting_a_models_calls_changes_nothing_that_is_made_of_it(daemon, scenario):
     program = (JOB_PYTHON, PROGRAMS / "exports.py", scenario)
     job, counted = daemon.run(*program, env={"MALLOC_MMAP_THRESHOLD_": None}), []

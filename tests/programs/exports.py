@@ -74,4 +74,9 @@ def recurses():
     print(Chain()(x, (sys.getrecursionlimit() - 150) // 4).sum().item())
 
 
+def pickles():
+    serve(3)
+    print(pickle.loads(pickle.dumps(torch.nn.Module.__call__))(model, x).sum().item())
+
+
 globals()[sys.argv[1]]()

@@ -7,10 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import threading
 from collections import deque
-from itertools import chain, tee
-from operator import attrgetter
+from itertools import tee
 from os import O_CLOEXEC, O_RDONLY, getpid
 from sys import getswitchinterval
 from threading import get_native_id
@@ -116,9 +114,7 @@ def _late_s(before: _Reading, after: _Reading) -> float:
 
 def _read(training_thread: int) -> _Reading | None:
     """`None` if there is no other thread, or the kernel does not count."""
-    running = vars(threading)["_active"].values  # `enumerate` would hold the job's Thread objects.
-    describe = attrgetter("_ident", "_native_id", "_name")
-    threads = list(map(describe, chain.from_iterable(atomic.call(running))))[: stacks.MAX_THREADS]
+    threads = stacks.python_threads()[: stacks.MAX_THREADS]
     # Python did not start a dummy. Autograd's threads are such, and do the training thread's work.
     others = [t for t in threads if t[1] and t[0] != training_thread and t[2][:6] != "Dummy-"]
     native = next((native for ident, native, _ in threads if ident == training_thread), None)

@@ -7,12 +7,15 @@ pass as a rule. torch's global hooks would not do, as they make `torch.compile` 
 from __future__ import annotations
 
 import os
-import sys
+from collections.abc import Callable
 from functools import partial
+from sys import _getframe, getrecursionlimit
 from time import perf_counter
 from types import ModuleType
+from weakref import ref
 
 import torch
+from torch import is_grad_enabled
 from torch.utils.data import get_worker_info
 
 from . import dynamo
@@ -25,13 +28,17 @@ PROBE_S = 1.0
 """Calls count once they have gone on for this long, so that a few on the way to training do not."""
 PROBE_WITH_OPTIMIZER_S = 30.0
 MIN_CALLS = 3
+MAX_FRAMES = 250
+"""Whatever the recursion limit, since the C stack has one of its own."""
 _DEPTH_CHECK_CALLS = 16
+_OUTSIDE = type(None)
 
 
 def install(agent: Agent) -> None:
     calls = ModelCalls(agent)
     agent.stop_counting_calls = calls.stop
     os.register_at_fork(after_in_child=calls.reset)
+    observe(torch.cuda.CUDAGraph, "capture_begin", calls.before_graph_capture)
     when_imported("torch._dynamo.utils", calls.show_original)
     when_imported(dynamo.COMPILER, partial(observe, name="_compile", before=calls.before_compile))
 
@@ -46,8 +53,11 @@ class ModelCalls:
         self._patch.apply()
 
     def reset(self) -> None:
-        self._inside = False
-        """On any thread, since `DataParallel` calls its replicas on threads of their own."""
+        self._inside: Callable[[], object] = _OUTSIDE
+        """Of a call on any thread, since `DataParallel` calls its replicas on threads of their own.
+
+        It is a weak reference to what ends the call, which an interrupt may keep from running.
+        """
         self._compiled_class: type | None = None
         """That of the outermost module, if `torch.compile` made it."""
         self._models = StepSources()
@@ -71,21 +81,35 @@ class ModelCalls:
         self._of_all_modules.undo()
         if self._patch is not self._of_all_modules:
             return
-        if self._inside and self._compiled_class and "__call__" in vars(self._compiled_class):
+        if self._inside() and self._compiled_class and "__call__" in vars(self._compiled_class):
             self._patch = Patch(self._compiled_class, "__call__", self._calling)
             self._patch.apply()
         else:
             self.stop()
 
+    def before_graph_capture(self, *_: object) -> None:
+        """The graph's replays will do the model's work with no call of it."""
+        if not self._inside():
+            self.stop()
+
     def _calling(self, module: object, *_: object) -> After | None:
-        if self._inside:
+        if self._inside():
             self._nested += 1
             if not self._nested % _DEPTH_CHECK_CALLS and _is_deep():
                 self.stop()  # The wrappers' frames could take it past the recursion limit.
             return None
-        if self._patch is None or self._agent.recorder.phase or _is_traced():
+        if self._patch is None:
+            self._of_all_modules.undo()  # Another patch may have lain over it at the stop.
             return None
-        if get_worker_info() or (torch.is_grad_enabled() and _has_optimizer()):
+        agent = self._agent
+        if agent.recorder.phase:
+            return None
+        agent.recorder.progressed_at = began = perf_counter()  # Also in a call that is no step.
+        if _is_traced():
+            return None
+        # The search for an optimizer takes longer than a small model does.
+        trains = agent.periodic_work_due and is_grad_enabled() and _has_optimizer()
+        if trains or get_worker_info():
             self.stop()
             return None
         fields = vars(module)
@@ -93,12 +117,12 @@ class ModelCalls:
             return None
         kind = type(module)
         self._compiled_class = kind if kind.__module__ == "torch._dynamo.eval_frame" else None
-        after = partial(self._called, id(module), perf_counter())
-        self._inside = True
+        after = partial(self._called, id(module), began)
+        self._inside = ref(after)
         return after
 
     def _called(self, model: int, began: float) -> None:
-        self._inside, now = False, perf_counter()
+        self._inside, now = _OUTSIDE, perf_counter()
         self._in_calls_s += now - began
         if self._patch is None or not self._models.counts(model):
             return
@@ -130,6 +154,6 @@ def _is_traced() -> bool:
 
 def _is_deep() -> bool:
     try:
-        return bool(sys._getframe(sys.getrecursionlimit() // 4))
+        return bool(_getframe(min(getrecursionlimit() // 4, MAX_FRAMES)))
     except ValueError:
         return False

@@ -25,6 +25,9 @@ class Patch:
         self._owner, self._name = owner, name
         self._original = getattr(owner, name, None)
         self._wrapper = self._original and _wrapper(self._original, before)
+        if self._wrapper and isinstance(owner, type) and self._wrapper.__name__ != name:
+            # pickle finds a function by this, and `Module.__call__` has the name of its alias.
+            self._wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
 
     def apply(self) -> None:
         self._replace(self._original, self._wrapper)

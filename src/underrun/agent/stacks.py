@@ -87,10 +87,18 @@ def of_thread(thread: int) -> Stack:
     return _without_agent(found)
 
 
+def python_threads() -> list[tuple[int, int, str]]:
+    """The identity, id in the kernel and name of each thread that `threading` knows."""
+    running = vars(threading)["_active"].values  # `enumerate` would hold the job's Thread objects.
+    describe = attrgetter("_ident", "_native_id", "_name")
+    found = list(map(describe, chain.from_iterable(atomic.call(running))))
+    # A subclass may keep something of its own in `_name`.
+    return [(ident, tid, name if type(name) is str else "unnamed") for ident, tid, name in found]
+
+
 def all_threads() -> list[tuple[int, str, Stack]]:
     """The identity, name and stack of every thread but the caller's."""
-    running = vars(threading)["_active"].values  # `enumerate` would hold the job's Thread objects.
-    names = dict(map(attrgetter("_ident", "_name"), chain.from_iterable(atomic.call(running))))
+    names = {ident: name for ident, _, name in python_threads()}
     idents = list(chain.from_iterable(atomic.call(_current_frames)))
     others = [ident for ident in idents if ident != get_ident()][-MAX_THREADS:]  # Oldest last.
     return [(ident, names.get(ident, "native"), of_thread(ident)) for ident in others]
