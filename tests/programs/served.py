@@ -66,10 +66,9 @@ def trains_under_a_patch():
 
 
 def goes_on_with_a_graph():
-    torch._C._CUDAGraph.__new__ = lambda kind, *_: object.__new__(kind)
-    torch._C._CUDAGraph.__init__ = torch._C._CUDAGraph.capture_begin = lambda *_, **__: None
     serve_until_counted()
-    torch.cuda.CUDAGraph().capture_begin()
+    with contextlib.suppress(Exception):  # There is no graph, but the agent's hook comes first.
+        torch.cuda.CUDAGraph.capture_begin(None)
     assert recorder.about_work()["work"] == "uncounted"
 
 
