@@ -199,4 +199,6 @@ def _stalled_s(processes: list[AgentProcess]) -> dict[AgentProcess, float]:
     for trial in trials.split(processes, trials.Identity.of):
         stalls = (process.current_progress().stalled_s for process in trial)
         found |= dict.fromkeys(trial, min((s for s in stalls if s is not None), default=0.0))
-    return found
+    # One that only calls a model, as an evaluator or a launcher does, may wait for any other.
+    anywhere_s = min((s for process, s in found.items() if process.progress.steps), default=0.0)
+    return {p: anywhere_s if p.progress.work == "inference" else s for p, s in found.items()}
