@@ -55,6 +55,8 @@ def traced_speedup(analysis: Analysis, cause: Cause) -> float | None:
     lost += fmean(_doubtful_us(trace, cause) for trace in traces)
     if total - lost < 1:
         return None
+    if cause == "debug" and not any(trace.gpu or trace.host_only for trace in traces):
+        return None  # Its cost inside the CPU's ops is only estimated.
     histories = [trace.history for trace in traces if trace.history]
     queued = min((history.no_core_ratio or 0 for history in histories), default=0)
     saved = 1 - (1 - lost / total) * (1 - queued)

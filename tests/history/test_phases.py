@@ -1,7 +1,9 @@
 """Real jobs that serve, evaluate, sit idle or never reach their first step."""
 
+import json
+
 import pytest
-from harness import JOB_PYTHON, PROGRAMS
+from harness import JOB_PYTHON, PROGRAMS, underrun
 from support import wait_until
 
 PROGRAM = PROGRAMS / "untrained.py"
@@ -108,3 +110,25 @@ def test_the_time_before_the_first_step_has_a_cause(daemon, kind, cause, line, f
     verdict = verdict_once(daemon, lambda verdict: verdict["cause"] != "inconclusive")
     assert (verdict["cause"], fixes(verdict)) == (cause, first_fixes), verdict
     assert verdict["location"].startswith(marked(line))
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause", "line"),
+    [
+        ("slow_hook", "host", "slow hook"),
+        ("anomaly_mode", "debug", "switch"),
+        ("stuck_worker", "hang", "stuck"),
+    ],
+)
+def test_the_line_is_found_where_the_loop_does_not_show_it(daemon, kind, cause, line):
+    start(daemon, kind)
+    verdict = verdict_once(daemon, lambda verdict: verdict["cause"] == cause)
+    assert verdict["location"].startswith(marked(line))
+
+
+def test_profile_blames_a_start_that_took_much_of_the_run(tmp_path):
+    result = underrun("profile", "--output", tmp_path, "--", JOB_PYTHON, PROGRAM, "slow_start")
+    assert result.returncode == 0, result.stderr
+    verdict = json.loads((tmp_path / "capture.json").read_text())["verdict"]
+    assert (verdict["cause"], verdict["variant"]) == ("host", "before_steps"), verdict
+    assert verdict["location"].startswith(marked("slow result"))

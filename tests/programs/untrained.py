@@ -152,6 +152,35 @@ def tokenizes():
         sorted(str(number) * 20_000)  # tokenizing
 
 
+def slow_hook():
+    def log_gradient(_):
+        time.sleep(0.05)  # slow hook
+
+    model[0].weight.register_hook(log_gradient)
+    train(10**9)
+
+
+def anomaly_mode():
+    torch.autograd.set_detect_anomaly(True)  # switch
+    train(10**9)
+
+
+def stuck_worker():
+    def collate(batch):
+        while batch[0] > 5:
+            time.sleep(1)  # stuck
+
+    for _ in DataLoader(range(100), num_workers=1, collate_fn=collate):
+        train(1)
+
+
+def slow_start():
+    until = time.monotonic() + 12
+    while time.monotonic() < until:
+        write_result(None)
+    train(1000)
+
+
 def lone_rank():
     store = f"file://{tempfile.mkdtemp()}/store"
     dist.init_process_group("gloo", store, rank=0, world_size=2)  # joining

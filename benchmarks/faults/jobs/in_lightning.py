@@ -64,6 +64,7 @@ class Tracker(Logger):
     def log_hyperparams(self, params):
         pass
 
+    @lightning.pytorch.utilities.rank_zero_only
     def log_metrics(self, metrics, step=None):
         post(metrics)  # fault: remote_logger first_rank_logs
 

@@ -41,9 +41,14 @@ class Agent:
         return self.tracer
 
     def connect(self) -> None:
-        if self._link is None:
-            link = Link(self)
-            self._link = link
+        self.start_sampling(registers=True)
+
+    def start_sampling(self, registers: bool = False) -> None:
+        is_new, link = self._link is None, self._link or Link(self)
+        self._link = link
+        if registers:
+            link.register()
+        if is_new:
             failures.guarded(thread.start, link.run)
 
     def stepped(self, source: int) -> None:

@@ -46,13 +46,19 @@ class Link:
         self._channel: channel.Channel | None = None
         self._capture: CaptureState | None = None
         self._report_at = self._retry_at = 0.0
-        self._exiting = False
+        self._exiting = self._registers = False
         self._exit_directory = os.environ.get(protocol.EXIT_DIRECTORY)
         """Where to leave the history at the exit. It is `None` again once that is done."""
 
+    def register(self) -> None:
+        """Until this is called, the thread only samples."""
+        if not self._registers:
+            self._registers, self._report_at = True, 0.0
+
     def run(self) -> None:
-        if not self._agent.recorder.steps:
-            thread.wait(REPORT_PERIOD_S)  # A spawned DataLoader worker is not known as one at once.
+        # A spawned DataLoader worker is not known as one at once.
+        if self._registers and not self._agent.recorder.steps:
+            thread.wait(REPORT_PERIOD_S)
         while not _is_loader_worker() and (self._capture or not self._exiting):
             try:
                 self._turn()
@@ -62,7 +68,7 @@ class Link:
                 self._disconnect()
                 self._end_capture()
                 thread.wait(REPORT_PERIOD_S)
-        if self._exit_directory and not _is_loader_worker():
+        if self._exit_directory and self._registers and not _is_loader_worker():
             failures.guarded(self._leave_history, self._exit_directory)
         self._exit_directory = None
 
@@ -76,6 +82,8 @@ class Link:
     def finish(self) -> None:
         """Called as the job exits."""
         self._exiting, deadline = True, perf_counter() + EXIT_TIMEOUT_S
+        if not self._registers:
+            return
         while (self._capture or self._exit_directory) and perf_counter() < deadline:
             sleep(0.005)
 
@@ -98,7 +106,7 @@ class Link:
         usage = dict(agent.usage)
         gpus = usage.pop("gpus", [])
         progress = {**self._reporter.progress(), **usage}
-        if self._channel is None and perf_counter() >= self._retry_at:
+        if self._channel is None and self._registers and perf_counter() >= self._retry_at:
             self._retry_at = perf_counter() + RETRY_PERIOD_S
             self._connect()
         if self._channel:

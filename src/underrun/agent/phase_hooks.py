@@ -24,6 +24,8 @@ _TIMED = (
 
 def install(agent: Agent) -> None:
     gc.callbacks.append(garbage.timer(gc_total_s))
+    observe(torch.autograd.set_detect_anomaly, "__init__", partial(_switching, agent))
+    observe(torch.autograd.detect_anomaly, "__enter__", partial(_switching, agent))
     patched_by_the_job = torch.save is not torch.serialization.save
     for module, name, phase in _TIMED:
         when_imported(module, partial(observe, name=name, before=partial(_timing, agent, phase)))
@@ -35,6 +37,14 @@ def install(agent: Agent) -> None:
         torch.jit._builtins._builtin_ops.append((torch.save, "aten::save"))  # Keeps it alive.
         if torch.jit._builtins._builtin_table is not None:
             torch.jit._builtins._register_builtin(torch.save, "aten::save")
+
+
+def _switching(agent: Agent, *_: object) -> After:
+    def note_site() -> None:
+        if torch.is_anomaly_enabled():
+            agent.recorder.sites["debug"] = stacks.here()
+
+    return note_site
 
 
 def _timing(agent: Agent, phase: str, *_: object) -> After | None:

@@ -57,7 +57,7 @@ class Recorder:
         """How long the latest calls of a model took, while those are the steps."""
         self.loaders: dict[int, LoaderTimes] = {}
         self.sites: dict[str, Stack] = {}
-        """Where the job last saved a checkpoint, and last compiled."""
+        """Where the job last saved a checkpoint, compiled, and turned anomaly detection on."""
         self._clock = clock
         self._attributed_s = 0.0
         self._ring = bytearray()

@@ -7,6 +7,7 @@ import os
 import sys
 from functools import partial
 
+from ..protocol import EXIT_DIRECTORY
 from . import switching, thread
 from .core import Agent
 from .failures import guarded
@@ -51,3 +52,5 @@ def _install_hooks(agent: Agent, late: bool) -> None:
     if late:
         safety_hooks.catch_up(tracer.guards)
     tracer.guards.attached = True
+    if EXIT_DIRECTORY in os.environ:  # `underrun profile` judges the job's start too.
+        agent.start_sampling()

@@ -58,7 +58,7 @@ def stalled(finding: Finding, subject: str) -> str:
         passes = "rollouts" if finding.variant == "rollouts" else "evaluation passes"
         return f"{took_share}, in {passes}, which took {percent(m['evaluation_ratio'])} in all."
     if "stalls" not in m:  # It is from stack samples alone.
-        return f"{took_share}{', and no step has ended' * (finding.variant == 'before_steps')}."
+        return f"{took_share}{', before the first step' * (finding.variant == 'before_steps')}."
     if m["stalls"] == 1:
         pattern = f"one stall of {duration(m['longest_s'])}"
     elif m.get("every_steps", 1) > 1:

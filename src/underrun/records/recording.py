@@ -118,7 +118,7 @@ class Recording(Record, frozen=True):
     phase: str | None = None
     loaders: tuple[Loader, ...] = ()
     sites: dict[str, int] = {}
-    """The stack of the latest `checkpoint` and `compile`."""
+    """The stack of the latest `checkpoint`, `compile` and turning on of a `debug` switch."""
     rank: int | None = None
     world_size: int | None = None
     age_s: float | None = None

@@ -1,5 +1,6 @@
 """Charges the steps before a capture to the causes that the flight recorder can tell."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -75,7 +76,14 @@ class HistoryAccount:
         history = self.history
         own, duration = times[history.window], history.duration[history.window]
         cycles = _whole_cycles(own)
+        if cause != "gc":  # The stall may be what makes the garbage.
+            own = own + history.spent["gc"][history.window]
         saved = max(ratio, float(own[cycles].sum() / duration[cycles].sum()))
+        if cause == "host" and not grew:  # Two standard errors of a share that was sampled.
+            count = len(history.samples_in(history.window)) or 1
+            saved += 2 * math.sqrt(max(saved * (1 - saved), 0) / count)
+        if cause == "checkpoint":
+            saved = max(saved, ratio + lines.untimed_saving_share(history))
         if grew and (cause == "host" or self.no_core_ratio):
             saved = max(saved, _slowed(history))
         # Time without a core stretches the rest of the step too.

@@ -25,6 +25,8 @@ EVALUATION_SPAN_S = 3600.0
 MIN_SAMPLES = 8
 # Arithmetic on the CPU is spread over many functions. Host code counts if one takes this much.
 _ONE_FUNCTION_SHARE = 1 / 3
+# Every job has a start. One of its causes is a fault from this share of the run, and this long.
+_START_SHARE, _START_S = 1 / 3, 5.0
 _IMPORT = "importlib._bootstrap"
 _COMPILER = re.compile(r"torch/_dynamo/convert_frame\.py$|torch/utils/cpp_extension\.py$")
 _SAVER = re.compile(r"torch/serialization\.py$|safetensors/|torch/distributed/checkpoint/")
@@ -58,6 +60,20 @@ def in_evaluation(history: RecordingView) -> tuple[Finding, ...]:
             variant="rollouts" if _is_rollout(loss, samples) else loss.variant,
         )
         for loss in losses
+    )
+
+
+def at_start(history: RecordingView) -> tuple[Finding, ...]:
+    """What a whole run lost before its first step, if that was much of it."""
+    samples = history.samples_of_start()
+    if len(samples) < MIN_SAMPLES:
+        return ()
+    start_s = sum(sample.weight_s for sample in samples)
+    run_s = start_s + history.recording.now_s - float(history.began_s[0])
+    return tuple(
+        with_measurements(loss, most_saved_ratio=start_s / run_s)
+        for loss in _losses(history, samples, None, start_s / run_s, run_s, is_starting=True)
+        if loss.variant == "before_steps" and loss.ratio >= max(_START_SHARE, _START_S / run_s)
     )
 
 
@@ -155,8 +171,10 @@ def _waits_for_data(
     history: RecordingView, samples: Sequence[LocatedSample], is_starting: bool
 ) -> Finding:
     usual = samples[len(samples) // 2].stack
-    if is_starting:  # The loop is at fault, for it does nothing with its batches.
-        return found("before_steps", stacks.users_line(stacks.around_the_loader(usual) or ()))
+    if is_starting:  # The loop is at fault, for it drops its batches. It may be a framework's.
+        loop = stacks.around_the_loader(usual) or ()
+        line = stacks.users_line(loop[:1], installed_too=False) or busiest_line(samples)
+        return found("before_steps", line)
     fetches = sum(any(frame.function == "fetch" for frame in sample.stack) for sample in samples)
     loader = _loader_at(history, usual)
     has_workers = loader.workers > 0 if loader else 2 * fetches < len(samples)

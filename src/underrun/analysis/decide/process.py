@@ -69,19 +69,20 @@ def decide(
     decision = _of_steps(main, trace, account)
     if account.conclusive:
         return decision
-    decision = _with_evaluation(decision, samples.in_evaluation(history))
+    decision = _or_outside_steps(decision, samples.in_evaluation(history))
+    decision = _or_outside_steps(decision, samples.at_start(history))
     if decision.main.phase == "evaluation" or not history.recording.step_count:
         return decision
     phase = "inference" if history.recording.work == "inference" else "training"
     return dataclasses.replace(decision, main=replace(decision.main, phase=phase))
 
 
-def _with_evaluation(decision: Decision, losses: tuple[Finding, ...]) -> Decision:
-    """A loss in evaluation is the verdict if it costs the job more than the steps' own cause."""
+def _or_outside_steps(decision: Decision, losses: tuple[Finding, ...]) -> Decision:
+    """A loss that is in no step is the verdict if it costs the job more than the steps' cause."""
     if not losses or (loss := losses[0]).ratio < MAIN_SHARE:
         return decision
     main = decision.main
-    own = main.ratio * (1 - loss.measurements["evaluation_ratio"]) * about(main.cause).is_fault
+    own = main.ratio * (1 - loss.measurements["most_saved_ratio"]) * about(main.cause).is_fault
     if own > loss.ratio:
         return decision
     return Decision(loss, losses, by_history=True, stalls=losses)

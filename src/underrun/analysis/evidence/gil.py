@@ -13,7 +13,8 @@ from underrun.records.findings import Site
 
 _MIN_SAMPLES = 3
 # Of the time for which the threads were busy. Below it, they mostly work without the GIL.
-_HELD_SHARE = 1 / 3
+# A sample must catch a holder twice, so one that has it half of the time shows in a quarter.
+_HELD_SHARE = 1 / 5
 # The training thread waits while they run, and while they hold the GIL and wait for a core.
 _WAIT_PER_BUSY = 3
 

@@ -14,7 +14,7 @@ from underrun.analysis.intervals import Floats, Intervals, Ints, Mask
 from underrun.records.captures import Capture, CapturedProcess
 from underrun.records.causes import Cause
 from underrun.records.findings import Site
-from underrun.records.recording import GpuPoint, Loader, NodeContext, Recording
+from underrun.records.recording import GpuPoint, Loader, NodeContext, Recording, StackSample
 from underrun.records.samples import ProcessUsage
 
 Reading = Callable[[ProcessUsage], float | None]
@@ -137,7 +137,18 @@ class RecordingView:
     def samples(self) -> list[LocatedSample]:
         """Those since the first recorded step began, or all if there is none."""
         first_s = self.began_s[0] if len(self.began_s) else -np.inf
-        raw = [s for s in self.recording.samples if s.at_s >= first_s and s.weight_s > 0]
+        return self._located(s for s in self.recording.samples if s.at_s >= first_s)
+
+    def samples_of_start(self) -> list[LocatedSample]:
+        """Those up to the end of the first step, if the capture is of a whole run."""
+        # Only `underrun profile` gives a window to a capture that no trigger set off.
+        is_whole_run = self.capture.trigger == "manual" and self.context.window_s
+        if not (is_whole_run and 0 < len(self.began_s) == self.recording.step_count - 1):
+            return []
+        return self._located(s for s in self.recording.samples if s.at_s < self.began_s[0])
+
+    def _located(self, samples: Iterable[StackSample]) -> list[LocatedSample]:
+        raw = [sample for sample in samples if sample.weight_s > 0]
         read = {}
         for index in {sample.stack for sample in raw}:
             stack = self.stack(index)
@@ -216,7 +227,7 @@ def _onset(duration: Floats) -> int:
     split = int(np.cumsum(duration.mean() - duration)[:-1].argmax()) + 1
     usual_s, later = duration[:split].mean(), duration[split:]
     slow = split + hits((later - usual_s).clip(min=0))
-    lasting = len(slow) > 1 and later.sum() >= _LASTING_SHARE * duration.sum()
+    lasting = len(slow) > 2 and later.sum() >= _LASTING_SHARE * duration.sum()
     if not lasting or later.mean() < SLOWER * usual_s:
         return 0
     # The steps between two stalls are quick too. Each stall keeps its share of those.

@@ -19,6 +19,7 @@ _MIN_SAMPLES = 3
 _BLAME_SHARE = 0.55
 # With no trace and no faster steps to compare with, a function must take this much of a step.
 _STEADY_SHARE = 1 / 3
+_HOOK_SHARE = 0.15
 _SAVING = re.compile(r"(save|write)_?(checkpoint|ckpt|pretrained)|(checkpoint|ckpt)_?save")
 _CLOSURES = ("closure", "training_step")
 
@@ -49,7 +50,10 @@ class SlowLine:
 
 
 def find(history: RecordingView) -> SlowLine | None:
-    return _grown(history) or (None if history.traced_steps else _steady(history))
+    grown, steady = _grown(history), _steady(history)
+    if grown and steady and not history.usual_s:  # What grew may be only the steps' noise.
+        return max(grown, steady, key=lambda slow: slow.spent[history.window].sum())
+    return grown or steady
 
 
 def line_for(history: RecordingView, ratio: float) -> Site | None:
@@ -66,6 +70,13 @@ def line_for(history: RecordingView, ratio: float) -> Site | None:
 def busiest_share(history: RecordingView) -> float:
     """Of the window's samples, those in the busiest function outside the model."""
     return _top(_own_shares(history.samples_in(history.window), "outside"))[1]
+
+
+def untimed_saving_share(history: RecordingView) -> float:
+    """Of the window, what goes to the rest of a checkpoint, such as removing older ones."""
+    samples = history.samples_in(history.window)
+    saving = (s for s in samples if any(_SAVING.search(frame.function) for frame in s.stack))
+    return sum(sample.weight_s for sample in saving) / history.window_s
 
 
 def library_call(history: RecordingView, line: Site) -> dict[str, Any]:
@@ -107,11 +118,22 @@ def _grown(history: RecordingView) -> SlowLine | None:
 
 
 def _steady(history: RecordingView) -> SlowLine | None:
+    """A trace shows such a line too, unless it is a hook's, whose time passes for backward's."""
     samples = history.samples_in(history.window)
-    line, share = _top(_own_shares(samples, "outside"))
-    if line is None or share < _STEADY_SHARE or _count(samples, line) < _MIN_SAMPLES:
+    hooks = [s._replace(activity="outside" if _in_a_hook(s.stack) else "torch") for s in samples]
+    line, share = _top(_shares(hooks, "outside"))
+    least = _HOOK_SHARE
+    if share < least and not history.traced_steps:
+        (line, share), least = _top(_own_shares(samples, "outside")), _STEADY_SHARE
+    if line is None or share < least or _count(samples, line) < _MIN_SAMPLES:
         return None
     return SlowLine(line, history.other * share)
+
+
+def _in_a_hook(stack: stacks.Stack) -> bool:
+    """Whether backward has called the user's code, and not by way of a Function or a module."""
+    depth = next((n for n, f in enumerate(stack) if f.function == "_engine_run_backward"), 0)
+    return depth > 0 and not stack[depth - 1].library
 
 
 def _shares(samples: Sequence[LocatedSample], *activities: stacks.Activity) -> Lines:

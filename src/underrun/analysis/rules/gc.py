@@ -24,7 +24,7 @@ def measure_trace(trace: TraceView, time: Intervals) -> Finding:
 def measure_history(history: RecordingView) -> Finding:
     # A collection holds the GIL, so a sample that falls due in one is taken as it ends.
     collecting = history.window & (history.spent["gc"] > history.duration / 3)
-    samples = history.samples_in(collecting)
+    samples = history.samples_in(collecting) + history.samples_in(collecting, "data")
     return found(site=busiest_line(s for s in samples if s.activity not in stacks.WAITING))
 
 

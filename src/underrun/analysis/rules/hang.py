@@ -3,7 +3,7 @@
 import math
 import re
 
-from underrun.analysis.evidence import stacks
+from underrun.analysis.evidence import stacks, workers
 from underrun.analysis.evidence.history import RecordingView
 from underrun.analysis.phrases import quoted, sentences
 from underrun.analysis.rules.base import Rule, found
@@ -37,6 +37,9 @@ def find(history: RecordingView) -> Finding | None:
         stopped = any(point.usage and point.usage.stopped for point in history.points[-1:])
         variant = STOPPED if stopped else HOLDS_GIL
     last_s = history.ended_s[-1] if len(history.ended_s) else 0.0
+    if doing == DATA:
+        loading = (s for loader in recording.loaders for s in workers.loading(history, loader))
+        line = workers.users_line([sample for sample in loading if sample.at_s > last_s]) or line
     seen = {(f.file, f.line) for s in history.samples if s.at_s < last_s for f in s.stack}
     strayed = bool(seen) and not (line and (line.file, line.line) in seen)
     waits = variant in (COLLECTIVE, BACKWARD, JOINING)
