@@ -1,6 +1,5 @@
 """Charges the steps before a capture to the causes that the flight recorder can tell."""
 
-import math
 from functools import cached_property
 from typing import Any
 
@@ -79,9 +78,8 @@ class HistoryAccount:
         if cause != "gc":  # The stall may be what makes the garbage.
             own = own + history.spent["gc"][history.window]
         saved = max(ratio, float(own[cycles].sum() / duration[cycles].sum()))
-        if cause == "host" and not grew:  # Two standard errors of a share that was sampled.
-            count = len(history.samples_in(history.window)) or 1
-            saved += 2 * math.sqrt(max(saved * (1 - saved), 0) / count)
+        if cause == "host" and not grew:
+            saved += lines.unseen_share(history, saved)
         if cause == "checkpoint":
             saved = max(saved, ratio + lines.untimed_saving_share(history))
         if grew and (cause == "host" or self.no_core_ratio):

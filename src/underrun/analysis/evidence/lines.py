@@ -1,5 +1,6 @@
 """Which of the user's lines holds up the steps. The recorder says how long, and samples where."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -70,6 +71,16 @@ def line_for(history: RecordingView, ratio: float) -> Site | None:
 def busiest_share(history: RecordingView) -> float:
     """Of the window's samples, those in the busiest function outside the model."""
     return _top(_own_shares(history.samples_in(history.window), "outside"))[1]
+
+
+def unseen_share(history: RecordingView, share: float) -> float:
+    """How much more than `share` of the window a line may take, for all that samples show."""
+    samples = history.samples_in(history.window)
+    error = math.sqrt(max(share * (1 - share), 0) / (len(samples) or 1))
+    # A sample that falls in a short hook is taken only once backward goes on.
+    in_hooks = sum(_in_a_hook(sample.stack) for sample in samples)
+    backward = sum(sample.activity == "backward" for sample in samples)
+    return 2 * error + min(in_hooks, backward) / (len(samples) or 1)
 
 
 def untimed_saving_share(history: RecordingView) -> float:
