@@ -10,8 +10,8 @@ import numpy
 import pytest
 import torch
 
-VARYING = re.compile(r"0x[0-9a-f]+|/tmp/\S+|\d+(\.\d+)?(e-?\d+)?|\x1b\[[\d;]*m")
-"""Addresses, temporary paths, times, and the colours that mark a best time."""
+VARYING = re.compile(r"0x[0-9a-f]+|/tmp/\S+|\d+(\.\d+)?(e-?\d+)?|\x1b\[[\d;]*m|-{4,}")
+"""Addresses, temporary paths, and times, with their colours and their columns' widths."""
 weights, seen = [], {}
 add_param_group = torch.optim.Optimizer.add_param_group
 
