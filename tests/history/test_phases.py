@@ -6,6 +6,7 @@ import pytest
 from harness import JOB_PYTHON, PROGRAMS, underrun
 from support import wait_until
 
+pytestmark = pytest.mark.slow
 PROGRAM = PROGRAMS / "untrained.py"
 
 
