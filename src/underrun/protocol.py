@@ -50,7 +50,7 @@ CLAIMS = (
 """The variables that bear on a process's job. No others leave it."""
 
 Message = dict[str, Any]
-_CREDENTIALS = struct.Struct("iII")
+CREDENTIALS = struct.Struct("iII")
 
 
 class ProtocolError(Exception):
@@ -82,8 +82,8 @@ def parse_header(header: bytes) -> tuple[int, int]:
 
 def peer_credentials(connection: socket.SocketType) -> tuple[int, int]:
     """The pid and uid at the other end, by the kernel's word."""
-    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    pid, uid, _ = _CREDENTIALS.unpack(raw)
+    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
+    pid, uid, _ = CREDENTIALS.unpack(raw)
     return pid, uid
 
 

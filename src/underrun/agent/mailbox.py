@@ -15,11 +15,11 @@ from os import getpid, getuid, stat
 from select import POLLIN
 from typing import Any
 
+from ..protocol import CREDENTIALS
 from . import thread
 from .descriptors import Descriptor
 
 _MAX_BYTES = 65_536
-_CREDENTIALS = struct.Struct("iII")
 _libc = ctypes.PyDLL(None)
 
 
@@ -46,10 +46,10 @@ class Mailbox:
 
     def receive(self) -> tuple[int, Any] | None:
         """The sender's pid and its message. `None` if there is none, or it is a stranger's."""
-        room = CMSG_SPACE(_CREDENTIALS.size)  # And none for descriptors.
+        room = CMSG_SPACE(CREDENTIALS.size)  # And none for descriptors.
         try:
             data, ancillary, _, _ = self._use(socket.recvmsg, _MAX_BYTES, room)
-            pid, uid, _ = _CREDENTIALS.unpack(ancillary[0][2])
+            pid, uid, _ = CREDENTIALS.unpack(ancillary[0][2])
             return (pid, loads(data)) if uid == getuid() else None
         except (BlockingIOError, IndexError, ValueError, struct.error):
             return None

@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
 from msgspec.structs import replace
 
 from underrun.analysis.attribution.trace import MENTION_SHARE
@@ -45,10 +44,8 @@ def in_evaluation(history: RecordingView) -> tuple[Finding, ...]:
     passes = Intervals.of(began_s, began_s + history.column("evaluation"))
     under_way = [s.at_s - s.weight_s / 2 for s in samples if s.at_s > history.ended_s[-1]]
     if under_way:
-        passes |= Intervals.of(np.array(under_way[:1]), np.array([now_s]))
-    share = (passes & Intervals.of(np.array([since_s]), np.array([now_s]))).total / (
-        now_s - since_s
-    )
+        passes |= Intervals.of(under_way[:1], [now_s])
+    share = (passes & Intervals.of([since_s], [now_s])).total / (now_s - since_s)
     if not share:
         return ()
     busy = history.utilization_during(passes) if history.uses_cuda else None
@@ -120,19 +117,16 @@ def _losses(
     by_cause.pop("inconclusive", None)
     total_s, losses = sum(sample.weight_s for sample in samples), []
     for cause, own in by_cause.items():
-        ratio = share * min(sum(sample.weight_s for sample in own) / total_s, 1 - (busy or 0))
+        own_s = sum(sample.weight_s for sample in own)
+        ratio = share * min(own_s / total_s, 1 - (busy or 0))
         finding = found("once" if cause == "compile" else None, busiest_line(own))
         if cause == "input":
             finding = _waits_for_data(history, own, is_starting)
             finding = with_measurements(finding, wait_ratio=ratio / share)
         elif cause == "host":
-            in_function = _in_busiest_function(own)
-            if (
-                sum(s.weight_s for s in in_function) < _ONE_FUNCTION_SHARE * total_s
-                and not is_starting
-            ):
+            line, in_function = lines.busiest_outside(own)
+            if in_function * own_s < _ONE_FUNCTION_SHARE * total_s and not is_starting:
                 continue
-            line = busiest_line(in_function)
             calls = lines.library_call(history, line) if line else {}
             finding = found("before_steps" if is_starting else "code", line, **calls)
         if ratio >= MENTION_SHARE:
@@ -156,15 +150,7 @@ def _cause(sample: LocatedSample) -> Cause:
     saving = [frame.function for frame in sample.stack if _SAVER.search(frame.file)]
     if saving and "save" in saving[-1]:
         return "checkpoint"
-    return "host" if lines.activity(sample) == "outside" else "compute"
-
-
-def _in_busiest_function(samples: Sequence[LocatedSample]) -> list[LocatedSample]:
-    functions: dict[tuple[str, str], list[LocatedSample]] = defaultdict(list)
-    for sample in samples:
-        if sample.line:
-            functions[sample.line.file, sample.line.function].append(sample)
-    return max(functions.values(), key=lambda own: sum(s.weight_s for s in own), default=[])
+    return "host" if sample.activity == "outside" else "compute"
 
 
 def _waits_for_data(

@@ -22,7 +22,6 @@ _BLAME_SHARE = 0.55
 _STEADY_SHARE = 1 / 3
 _HOOK_SHARE = 0.15
 _SAVING = re.compile(r"(save|write)_?(checkpoint|ckpt|pretrained)|(checkpoint|ckpt)_?save")
-_CLOSURES = ("closure", "training_step")
 
 Lines = dict[Site, float]
 
@@ -71,6 +70,11 @@ def line_for(history: RecordingView, ratio: float) -> Site | None:
 def busiest_share(history: RecordingView) -> float:
     """Of the window's samples, those in the busiest function outside the model."""
     return _top(_own_shares(history.samples_in(history.window), "outside"))[1]
+
+
+def busiest_outside(samples: Sequence[LocatedSample]) -> tuple[Site | None, float]:
+    """The busiest line of the busiest function outside the model, and that function's share."""
+    return _top(_shares(samples, "outside"))
 
 
 def unseen_share(history: RecordingView, share: float) -> float:
@@ -132,7 +136,7 @@ def _steady(history: RecordingView) -> SlowLine | None:
     """A trace shows such a line too, unless it is a hook's, whose time passes for backward's."""
     samples = history.samples_in(history.window)
     hooks = [s._replace(activity="outside" if _in_a_hook(s.stack) else "torch") for s in samples]
-    line, share = _top(_shares(hooks, "outside"))
+    line, share = busiest_outside(hooks)
     least = _HOOK_SHARE
     if share < least and not history.traced_steps:
         (line, share), least = _top(_own_shares(samples, "outside")), _STEADY_SHARE
@@ -151,7 +155,7 @@ def _shares(samples: Sequence[LocatedSample], *activities: stacks.Activity) -> L
     total_s = sum(sample.weight_s for sample in samples)
     shares: Lines = defaultdict(float)
     for sample in samples:
-        if sample.line and activity(sample) in activities:
+        if sample.line and sample.activity in activities:
             shares[sample.line] += sample.weight_s / total_s
     return shares
 
@@ -169,19 +173,10 @@ def _own_shares(samples: Sequence[LocatedSample], *activities: stacks.Activity) 
         if len(shares) > 1 and held[line.file, line.line] == len(distinct):
             files: dict[str, float] = defaultdict(float)
             for sample in samples:
-                if sample.line == line and activity(sample) in activities:
+                if sample.line == line and sample.activity in activities:
                     files[sample.stack[0].file] += sample.weight_s / total_s
             shares[line] = max(files.values())
     return shares
-
-
-def activity(sample: LocatedSample) -> stacks.Activity:
-    """A loop's body is outside the model, even where the optimizer's step calls it."""
-    if sample.activity != "inside":
-        return sample.activity
-    callers = (frame.function for frame in sample.stack)
-    nearest = next((name for name in callers if name in (*_CLOSURES, "_call_impl")), None)
-    return "outside" if nearest in _CLOSURES else "inside"
 
 
 def _by_function(lines: Lines) -> dict[tuple[str, str], Lines]:

@@ -24,6 +24,7 @@ _TORCH = re.compile(
 )
 _DEVICE = re.compile(r"(^|/)torch/(cuda|accelerator)/")
 _MODEL = re.compile(r"(^|/)torch/(nn/modules/module\.py|optim/|autograd/|_dynamo/)")
+_CLOSURES = ("closure", "training_step")
 _LOADER = re.compile(r"(^|/)(torch/utils/data|torchdata)/")
 _SHELL = re.compile(
     r"/(ipykernel|IPython|_pyrepl)/|/python[\d.]+/code\.py$|/ray/_private/worker\.py$"
@@ -57,7 +58,10 @@ def activity(stack: Stack) -> Activity:
     waits_for_gpu = top.function in ("synchronize", "replay") and _DEVICE.search(top.file)
     if not stack or waits_for_gpu or _TORCH.search(top.file):
         return "torch"
-    return "inside" if any(_MODEL.search(frame.file) for frame in stack) else "outside"
+    # A loop's body is outside the model, even where the optimizer's step calls it.
+    nearest = next((f.function for f in stack if f.function in (*_CLOSURES, "_call_impl")), None)
+    in_model = nearest not in _CLOSURES and any(_MODEL.search(frame.file) for frame in stack)
+    return "inside" if in_model else "outside"
 
 
 def around_the_loader(stack: Stack) -> Stack | None:
